@@ -1,0 +1,1 @@
+"""Tells you whether a deployed encoder got worse."""

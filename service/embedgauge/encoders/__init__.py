@@ -1,0 +1,1 @@
+"""ONNX encoders that turn text or table rows into vectors."""

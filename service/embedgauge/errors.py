@@ -1,0 +1,97 @@
+"""The kinds of error, each with its stable code and HTTP status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import ClassVar
+
+
+class EmbedgaugeError(Exception):
+    """Base of every error raised on purpose. `detail` names the field, the row and the remedy."""
+
+    code: ClassVar[str] = "internal"
+    status: ClassVar[int] = 500
+    title: ClassVar[str] = "Internal error"
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        # Set once the request's options are known, so that refusals are counted by encoder.
+        self.encoder: str | None = None
+
+
+class UndecodableError(EmbedgaugeError, ValueError):
+    code, status, title = "undecodable", 400, "The data cannot be decoded"
+
+
+class UnauthorizedError(EmbedgaugeError):
+    code, status, title = "unauthorized", 401, "A valid token is required"
+
+
+class NotFoundError(EmbedgaugeError):
+    code, status, title = "not_found", 404, "Not found"
+
+
+class TooLargeError(EmbedgaugeError, ValueError):
+    code, status, title = "too_large", 413, "Past a limit"
+
+
+class UnsupportedMediaTypeError(EmbedgaugeError):
+    code, status, title = "unsupported_media_type", 415, "Unsupported content type"
+
+
+class InvalidInputError(EmbedgaugeError, ValueError):
+    code, status, title = "invalid_input", 422, "Invalid input"
+
+
+class InvalidOptionError(InvalidInputError):
+    code, title = "invalid_option", "Invalid option"
+
+
+class NonFiniteError(InvalidInputError):
+    code, title = "non_finite", "A vector holds NaN, infinity or null"
+
+
+class QueueFullError(EmbedgaugeError):
+    code, status, title = "queue_full", 429, "The queue is full"
+
+
+class NoWorkerError(EmbedgaugeError):
+    code, status, title = "no_worker", 503, "No worker is ready"
+
+
+class WorkerLostError(EmbedgaugeError):
+    code, status, title = "worker_lost", 503, "The worker was lost"
+
+
+class DeviceError(EmbedgaugeError):
+    code, status, title = "device_unavailable", 503, "The device cannot be used"
+
+
+class StorageError(EmbedgaugeError):
+    code, status, title = "storage_failed", 503, "The stored state cannot be used"
+
+
+class DeadlineError(EmbedgaugeError):
+    code, status, title = "deadline_exceeded", 504, "Past the deadline"
+
+
+def kinds_by_code(
+    root: type[EmbedgaugeError] = EmbedgaugeError,
+) -> dict[str, type[EmbedgaugeError]]:
+    """`root` and every kind of error below it."""
+    kinds: dict[str, type[EmbedgaugeError]] = {}
+    for child in root.__subclasses__():
+        kinds |= kinds_by_code(child)
+    return kinds | {root.code: root}
+
+
+def quote(value: object, longest: int = 40) -> str:
+    """A user's value, short and escaped, for a message."""
+    shown = repr(value[: longest + 1] if isinstance(value, str) else value)
+    return shown if len(shown) <= longest + 2 else f"{shown[:longest]}…"
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, suggesting the nearest that is."""
+    nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0)
+    return f"unknown {what} {quote(name)}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")

@@ -1,0 +1,1 @@
+"""One job from start to end: score, explain, judge, compare."""

@@ -1,0 +1,34 @@
+"""How much one request may ask for."""
+
+from dataclasses import dataclass
+
+from embedgauge.errors import TooLargeError
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 512 * MIB
+    max_json_bytes: int = 128 * MIB
+    max_vectors: int = 200_000
+    max_dimensions: int = 16_384
+    max_k: int = 1_024
+
+    def check_shape(self, field: str, vectors: int, dimensions: int) -> None:
+        if vectors > self.max_vectors:
+            raise TooLargeError(
+                f"{field} has {vectors:,} vectors and the limit is {self.max_vectors:,}; "
+                "send a sample or smaller batches"
+            )
+        if dimensions > self.max_dimensions:
+            raise TooLargeError(
+                f"{field} has {dimensions:,} dimensions and the limit is {self.max_dimensions:,}"
+            )
+
+    def check_k(self, k: int, vectors: int) -> None:
+        if min(k, vectors) > self.max_k:
+            raise TooLargeError(f"k is past the limit of {self.max_k:,}; choose a smaller k")
+
+
+DEFAULT_LIMITS = Limits()

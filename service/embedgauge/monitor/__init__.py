@@ -1,0 +1,1 @@
+"""What outlives a request: stored state and Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""The maths. Needs only torch and numpy."""

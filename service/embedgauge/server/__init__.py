@@ -1,0 +1,1 @@
+"""The HTTP front: admission, routes, settings and probes."""

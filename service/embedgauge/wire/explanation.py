@@ -1,0 +1,51 @@
+"""Where a batch loses quality. Every list is worst first and bounded."""
+
+from pydantic import Field
+
+from embedgauge.labels import Label
+from embedgauge.wire.reply import Reply, optional
+
+
+class ClassReport(Reply):
+    label: Label
+    rows: int
+    triplet_loss: float
+    precision_at_1: float | None = Field(description="null for a class of one row")
+    confused_with: Label | None = Field(
+        description="The class that most often holds a nearer neighbour; null if none ever does"
+    )
+
+
+class HardRow(Reply):
+    id: Label
+    label: Label
+    gap: float = Field(
+        description="Squared distance to the nearest positive minus that to the nearest negative"
+    )
+    neighbour_id: Label = Field(description="The nearest row with another label")
+    neighbour_label: Label
+
+
+class ConflictingDuplicates(Reply):
+    """Rows that share one vector but not one label."""
+
+    rows: int = Field(description="How many there are; ids and labels list the first few")
+    ids: list[Label]
+    labels: list[Label]
+
+
+class PartitionReport(Reply):
+    partition: int
+    triplet_loss: float
+    precision_at_1: float | None
+
+
+class Explanation(Reply):
+    classes: list[ClassReport] = []
+    classes_omitted: int = 0
+    hardest_rows: list[HardRow] = []
+    conflicting_duplicates: list[ConflictingDuplicates] = []
+    conflicting_duplicates_omitted: int = 0
+    partitions: list[PartitionReport] = []
+    partitions_omitted: int = 0
+    reason: str | None = optional("Why there is nothing to explain")

@@ -1,0 +1,40 @@
+"""What every reply is built from."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Reply(BaseModel):
+    """Unknown fields are ignored, so that a client outlives additions to the service."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+def optional(description: str) -> Any:
+    """A field that is left out of the JSON where it does not apply."""
+    return Field(None, description=description, exclude_if=lambda value: value is None)
+
+
+class Notice(Reply):
+    """Something about a result that its reader should know."""
+
+    code: str = Field(description="Stable, such as collapsed or ill_conditioned")
+    message: str
+
+
+class BatchShape(Reply):
+    rows: int
+    partitions: int
+    dimensions: int
+    classes: int | None = Field(description="null without labels")
+
+
+class Problem(Reply):
+    """An RFC 9457 problem."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="Stable, for programs to act on")
+    detail: str = Field(description="Names the field, the row and the remedy")

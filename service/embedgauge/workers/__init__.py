@@ -1,0 +1,1 @@
+"""Pools of processes that run jobs, on this machine or on Ray."""
