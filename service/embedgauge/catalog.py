@@ -74,7 +74,7 @@ SCORES = {score.name: score for score in (
     Score("supervised_vpcl_loss", "lower", _VPCL, _POSITIVES,
           "Supervised vertical-partition contrastive loss, as rLLM and TransTab compute it"),
     Score("supervised_vpcl_paper_loss", "lower", _PAPER, _NEGATIVES,
-          "Supervised VPCL as the TransTab paper prints it, with only negatives in the denominator"),
+          "Supervised VPCL as the TransTab paper prints it: only negatives in the denominator"),
     Score("self_supervised_vpcl_loss", "lower", _VPCL, Needs.PARTITIONS,
           "VPCL loss with each row as its own class"),
     Score("supervised_vpcl_gain", "higher", (), _POSITIVES,

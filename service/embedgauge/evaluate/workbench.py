@@ -1,0 +1,23 @@
+"""What a job may use of the process that it runs in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from embedgauge.batch import Batch
+from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.scores import engine
+from embedgauge.scores.measurement import Measurement, Request
+
+
+def _no_baseline(encoder: str, dataset: str) -> bytes | None:
+    return None
+
+
+@dataclass(frozen=True)
+class Workbench:
+    device: str = "cpu"
+    limits: Limits = DEFAULT_LIMITS
+    # The stored payload of an encoder and dataset's baseline.
+    find_baseline: Callable[[str, str], bytes | None] = _no_baseline
+    # Called with the device. A pool puts one here that spreads large batches over its workers.
+    measure: Callable[[Batch, Request, str], Measurement] = engine.measure
