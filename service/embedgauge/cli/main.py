@@ -1,0 +1,87 @@
+"""Picks the command, and turns whatever goes wrong into a short message and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from embedgauge.cli.status import CLOSED_PIPE, ERROR, INTERRUPTED, describe, print_error
+from embedgauge.errors import unknown_name
+
+# Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
+# Only the chosen one is imported, which keeps --help quick.
+COMMANDS: dict[str, str] = {
+    # "name": "One line of help",
+}
+
+_EXIT_HELP = "Exit status: 0 fine, 1 degraded or failed, 2 an error, 3 inconclusive."
+
+
+class _Parser(argparse.ArgumentParser):
+    """Refuses bad usage in two lines, without the whole synopsis."""
+
+    def error(self, message: str) -> NoReturn:
+        print_error(message)
+        self.exit(ERROR, f"See '{self.prog} --help'.\n")
+
+    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
+        # An accepted abbreviation would break as soon as a later flag shares its prefix.
+        return []
+
+    def parse_known_args(self, args=None, namespace=None):  # type: ignore[no-untyped-def]
+        arguments, extras = super().parse_known_args(args, namespace)
+        for flag in (extra.partition("=")[0] for extra in extras if extra.startswith("--")):
+            self.error(unknown_name("flag", flag, self._option_string_actions))
+        return arguments, extras
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
+    except Exception as error:
+        if os.environ.get("EMBEDGAUGE_TRACEBACK"):
+            raise
+        print_error(describe(error))
+        return ERROR
+    return status
+
+
+def _run(argv: list[str]) -> int:
+    if not argv or argv[0] not in COMMANDS:
+        _answer_without_command(argv)
+    name = argv[0]
+    command = import_module(f"embedgauge.cli.{name}")
+    parser = _Parser(prog=f"embedgauge {name}", description=f"{COMMANDS[name]}.")
+    command.add_arguments(parser)
+    status: int = command.run(parser.parse_args(argv[1:]))
+    return status
+
+
+def _answer_without_command(argv: list[str]) -> NoReturn:
+    parser = _Parser(
+        prog="embedgauge",
+        description="Tells you whether a deployed encoder got worse.",
+        epilog=_EXIT_HELP,
+    )
+    parser.add_argument("--version", action="store_true", help="Print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if argv and not argv[0].startswith("-"):
+        parser.error(unknown_name("command", argv[0], COMMANDS))
+    if parser.parse_args(argv).version:
+        from importlib.metadata import version
+
+        print(f"embedgauge {version('embedgauge')}")
+        parser.exit()
+    parser.print_help(sys.stderr)
+    parser.exit(ERROR)
