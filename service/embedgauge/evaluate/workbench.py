@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from embedgauge.batch import Batch
+from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 from embedgauge.limits import DEFAULT_LIMITS, Limits
 from embedgauge.scores import engine
 from embedgauge.scores.measurement import Measurement, Request
@@ -17,6 +18,7 @@ def _no_baseline(encoder: str, dataset: str) -> bytes | None:
 class Workbench:
     device: str = "cpu"
     limits: Limits = DEFAULT_LIMITS
+    sensitivity: Sensitivity = DEFAULT_SENSITIVITY
     # The stored payload of an encoder and dataset's baseline.
     find_baseline: Callable[[str, str], bytes | None] = _no_baseline
     # Called with the device. A pool puts one here that spreads large batches over its workers.

@@ -29,6 +29,7 @@ class FallenClass(Reply):
 class Verdict(Reply):
     status: Status
     moved: bool = Field(description="The vectors left the baseline's space: rebuild its indexes")
+    collapsed: bool = Field(False, description="The vectors have shrunk to nearly one point")
     summary: str
     reason: str | None = optional("Why the verdict is inconclusive")
     evidence: list[Evidence] = []
