@@ -1,0 +1,88 @@
+"""The reply of POST /compare, which is also what `embedgauge.compare()` returns."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from embedgauge.catalog import Direction
+from embedgauge.labels import Label
+from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
+
+GateOutcome = Literal["pass", "fail", "inconclusive"]
+
+
+class Gate(Reply):
+    """The rule that was applied."""
+
+    score: str
+    tolerance: float
+    confidence: float
+    require_compatible: bool
+
+
+class ScoreChange(Reply):
+    """One score on the same rows from both encoders."""
+
+    better: Direction = Field(description="Which way is good")
+    current: float | None = Field(description="null where the score is undefined")
+    candidate: float | None
+    difference: float | None = Field(description="candidate minus current")
+    low: float | None = Field(description="The lower end of the difference's confidence interval")
+    high: float | None = Field(description="Its upper end")
+    standard_error: float | None = Field(description="Of the difference")
+    anchors: int = Field(description="How many vectors the score covers")
+    reason: str | None = optional("Why there is no difference, or no interval")
+
+
+class Compatibility(Reply):
+    """map_at_r against the current encoder's vectors, with each encoder's as the queries."""
+
+    current_queries: float | None
+    candidate_queries: float | None
+    reason: str | None = optional("Why it could not be measured")
+
+
+class WorseClass(Reply):
+    """The means of `breakdown_score` over one class."""
+
+    label: Label
+    rows: int
+    current: float
+    candidate: float
+
+
+class WorseRow(Reply):
+    """One row's own term of `breakdown_score`."""
+
+    id: Label
+    label: Label | None = Field(description="null without labels")
+    current: float
+    candidate: float
+
+
+class Comparison(Reply):
+    outcome: GateOutcome
+    index_compatible: bool | None = Field(
+        description="Whether the candidate's queries work against the current vectors; "
+        "null where map_at_r is undefined, as without labels"
+    )
+    summary: str = Field(description="One sentence that says why")
+    encoder: str
+    version: str
+    dataset: str
+    gate: Gate
+    current: BatchShape = Field(description="The rows that were compared")
+    candidate: BatchShape
+    scores: dict[str, ScoreChange] = Field(description="The gate's score comes first")
+    compatibility: Compatibility
+    breakdown_score: str | None = Field(
+        description="The score behind worse_classes and worse_rows: the gate's, where that is a "
+        "mean over anchors"
+    )
+    worse_classes: list[WorseClass] = Field(description="Largest fall first")
+    worse_classes_omitted: int
+    worse_rows: list[WorseRow] = Field(description="Largest fall first")
+    worse_rows_omitted: int
+    warnings: list[Notice]
+    device: str
+    seconds: float
