@@ -27,8 +27,20 @@ class UnauthorizedError(EmbedgaugeError):
     code, status, title = "unauthorized", 401, "A valid token is required"
 
 
+class ForbiddenError(EmbedgaugeError):
+    code, status, title = "forbidden", 403, "The admin token is required"
+
+
 class NotFoundError(EmbedgaugeError):
     code, status, title = "not_found", 404, "Not found"
+
+
+class MethodNotAllowedError(EmbedgaugeError):
+    code, status, title = "method_not_allowed", 405, "Method not allowed"
+
+
+class UploadTimeoutError(EmbedgaugeError):
+    code, status, title = "upload_timeout", 408, "The upload is too slow"
 
 
 class TooLargeError(EmbedgaugeError, ValueError):
@@ -61,6 +73,10 @@ class NoWorkerError(EmbedgaugeError):
 
 class WorkerLostError(EmbedgaugeError):
     code, status, title = "worker_lost", 503, "The worker was lost"
+
+
+class ShuttingDownError(EmbedgaugeError):
+    code, status, title = "shutting_down", 503, "The service is shutting down"
 
 
 class DeviceError(EmbedgaugeError):

@@ -16,6 +16,7 @@ class Job:
     media_type: str
     body: bytes | bytearray
     query: Mapping[str, str]
+    gzipped: bool = False
 
 
 @dataclass(frozen=True, eq=False)

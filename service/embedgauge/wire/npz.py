@@ -1,0 +1,172 @@
+"""What `numpy.savez` writes, read without pickle and measured before anything is inflated."""
+
+import io
+import math
+import sys
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from embedgauge.errors import (
+    EmbedgaugeError,
+    InvalidInputError,
+    TooLargeError,
+    UndecodableError,
+    quote,
+)
+
+NPZ_TYPE = "application/x-npz"
+
+_MAX_ARRAYS = 256
+_MAX_DIRECTORY_BYTES = 1 << 18
+_MAX_HEADER_BYTES = 4096
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_ZIP_FAULTS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    # Where the data starts.
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class NpzArchive(Mapping[str, NDArray[Any]]):
+    """The arrays by name. Opening reads only their headers; each is inflated when asked for."""
+
+    def __init__(self, source: bytes | bytearray | IO[bytes], max_bytes: int) -> None:
+        stream = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
+        with _damage_reported():
+            _check_directory(stream)
+            self._zip = zipfile.ZipFile(stream)
+            self._members = _name_members(self._zip.infolist())
+            self.headers = {name: self._read_header(name) for name in self._members}
+        inflated = sum(header.nbytes for header in self.headers.values())
+        if inflated > max_bytes:
+            raise TooLargeError(
+                f"the npz inflates to {inflated:,} bytes and the limit is {max_bytes:,}; "
+                "send a sample or smaller batches"
+            )
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        header, member = self.headers[name], self._members[name]
+        _check_dtype(name, header.dtype)
+        if header.offset + header.nbytes != member.file_size:
+            raise UndecodableError(f"the array {quote(name)} is not the size that its header says")
+        with _damage_reported(), self._zip.open(member) as stream, _without_warnings():
+            array: NDArray[Any] = npy.read_array(stream, allow_pickle=False)
+        if array.dtype.kind == "U" and array.size:
+            code_points = array.ravel().view(f"{array.dtype.byteorder}u4")
+            if code_points.max() > sys.maxunicode:
+                raise UndecodableError(f"the array {quote(name)} is not valid text")
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.headers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.headers)
+
+    def __len__(self) -> int:
+        return len(self.headers)
+
+    def _read_header(self, name: str) -> Header:
+        member = self._members[name]
+        # zipfile cannot bound what the other methods inflate in one step.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UndecodableError("the npz is not compressed as numpy.savez_compressed does it")
+        with self._zip.open(member) as stream:
+            return read_header(stream, name)
+
+
+def read_header(stream: IO[bytes], name: str) -> Header:
+    """The header of the .npy data in `stream`, whatever length that header claims to have."""
+    start = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
+    damaged = UndecodableError(f"{quote(name)} is not an array as numpy saves one")
+    try:
+        with _without_warnings():
+            shape, _, dtype = _HEADER_READERS[npy.read_magic(start)](start)
+    except Exception:  # A header is parsed as Python source, which can fail in any way.
+        raise damaged from None
+    if any(isinstance(size, bool) or not 0 <= size <= sys.maxsize for size in shape):
+        raise damaged
+    return Header(shape, dtype, start.tell())
+
+
+def encode_npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """Uncompressed, since vectors hardly compress."""
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def _check_directory(stream: IO[bytes]) -> None:
+    """zipfile makes an object of every entry in the directory, so its size is checked first."""
+    end = zipfile._EndRecData(stream)  # type: ignore[attr-defined]
+    if end and end[zipfile._ECD_SIZE] > _MAX_DIRECTORY_BYTES:  # type: ignore[attr-defined]
+        raise _too_many_arrays()
+
+
+def _name_members(members: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+    if len(members) > _MAX_ARRAYS:
+        raise _too_many_arrays()
+    named = {member.filename.removesuffix(".npy"): member for member in members}
+    if len(named) < len(members):
+        raise UndecodableError("the npz holds two arrays of one name")
+    return named
+
+
+def _too_many_arrays() -> TooLargeError:
+    return TooLargeError(f"the npz holds more than {_MAX_ARRAYS} arrays; stack the rows into one")
+
+
+def _check_dtype(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise UndecodableError(
+            f"the array {quote(name)} holds pickled objects, which are never loaded; "
+            "save it with .astype(str) or .astype('float32')"
+        )
+    if dtype.kind not in "biufSU" or not dtype.itemsize:
+        raise InvalidInputError(
+            f"the array {quote(name)} has the dtype {dtype.name}; save real numbers or text "
+            "(npz has no bfloat16: use .astype('float32'))"
+        )
+
+
+def _without_warnings() -> "warnings.catch_warnings[None]":
+    # numpy warns about headers that Python 2 wrote, and Python about odd escapes in them.
+    return warnings.catch_warnings(action="ignore")
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
+    except EmbedgaugeError:
+        raise
+    except _ZIP_FAULTS:
+        raise UndecodableError(
+            "this is not a whole npz: it is cut short, damaged or another format; "
+            "write it with numpy.savez, and send it with curl's --data-binary, not -d"
+        ) from None

@@ -1,0 +1,110 @@
+"""A real `embedgauge serve` in a process of its own."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE = 240
+COMMAND = [sys.executable, "-c", "from embedgauge.cli.main import main; raise SystemExit(main())"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what="the condition", timeout=PATIENCE):
+    """Polls until `condition()` is truthy, and returns that value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def sample_value(exposition, name, **labels):
+    """The sum of the samples called `name` that carry `labels`, or None where there is none."""
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+    return sum(values) if values else None
+
+
+def clean_environment(**variables):
+    """This environment without the developer's own embedgauge settings."""
+    kept = {name: text for name, text in os.environ.items() if not name.startswith("EMBEDGAUGE_")}
+    return kept | variables
+
+
+@dataclass
+class Server:
+    url: str
+    port: int
+    http: httpx.Client
+    process: subprocess.Popen
+    log_file: Path
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def metric(self, name, **labels):
+        return sample_value(self.http.get("/metrics").raise_for_status().text, name, **labels)
+
+    def answers(self, path):
+        assert self.process.poll() is None, f"the server exited:\n{self.log}"
+        with suppress(httpx.TransportError):
+            return self.http.get(path).is_success
+        return False
+
+    def stop(self):
+        """Sends SIGTERM and returns the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def serve(folder, *flags, env=None, wait_for="/readyz", tls=None):
+    """Serves from `folder`/state with one CPU worker, unless `flags` or `env` say otherwise.
+
+    `tls` is the client's SSL context, for a server that is given a certificate.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    port = free_port()
+    defaults = {
+        "EMBEDGAUGE_PORT": str(port),
+        "EMBEDGAUGE_STATE": str(folder / "state"),
+        "EMBEDGAUGE_DEVICES": "cpu",
+        "EMBEDGAUGE_WORKERS": "1",
+    }
+    log_file = folder / f"server-{port}.log"
+    with log_file.open("w") as log:
+        process = subprocess.Popen(
+            [*COMMAND, "serve", *map(str, flags)],
+            env=clean_environment(**defaults | (env or {})),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+    with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=tls or True) as http:
+        server = Server(url, port, http, process, log_file)
+        try:
+            wait_until(lambda: server.answers(wait_for), wait_for)
+            yield server
+        finally:
+            server.stop()
