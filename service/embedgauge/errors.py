@@ -67,6 +67,14 @@ class QueueFullError(EmbedgaugeError):
     code, status, title = "queue_full", 429, "The queue is full"
 
 
+class ConfigError(EmbedgaugeError):
+    code, status, title = "misconfigured", 500, "A model or a configuration file is broken"
+
+
+class EndpointError(EmbedgaugeError):
+    code, status, title = "endpoint_failed", 502, "A probe's endpoint failed"
+
+
 class NoWorkerError(EmbedgaugeError):
     code, status, title = "no_worker", 503, "No worker is ready"
 

@@ -1,9 +1,10 @@
 """What a job may use of the process that it runs in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from embedgauge.batch import Batch
+from embedgauge.encoders.repository import ModelRepository
 from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 from embedgauge.limits import DEFAULT_LIMITS, Limits
 from embedgauge.scores import engine
@@ -19,6 +20,7 @@ class Workbench:
     device: str = "cpu"
     limits: Limits = DEFAULT_LIMITS
     sensitivity: Sensitivity = DEFAULT_SENSITIVITY
+    models: ModelRepository = field(default_factory=ModelRepository)
     # The stored payload of an encoder and dataset's baseline.
     find_baseline: Callable[[str, str], bytes | None] = _no_baseline
     # Called with the device. A pool puts one here that spreads large batches over its workers.

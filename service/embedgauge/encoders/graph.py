@@ -1,0 +1,108 @@
+"""A model's files, fetched and loaded into onnxruntime."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.encoders.manifest import Manifest
+from embedgauge.errors import ConfigError, unknown_name
+
+# Both libraries report usage to their makers by default, and read these switches on import.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+from huggingface_hub import hf_hub_download
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_DTYPES = {
+    "tensor(bool)": np.bool_,
+    "tensor(int32)": np.int32,
+    "tensor(int64)": np.int64,
+    "tensor(float16)": np.float16,
+    "tensor(float)": np.float32,
+    "tensor(double)": np.float64,
+}
+
+
+@contextmanager
+def blame(path: Path, key: str) -> Iterator[None]:
+    """Turns a library's failure into an error that names the manifest and its key."""
+    try:
+        yield
+    # onnxruntime's errors share no narrower base.
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ConfigError(f"{path}: {key}: {cause}") from None
+
+
+def fetch(path: Path, manifest: Manifest, key: str) -> Path:
+    """The file that a manifest's key names: beside the manifest, or from Hugging Face."""
+    name = manifest.files[key]
+    if not manifest.repository:
+        return path.parent / name
+    with blame(path, f"{key}: cannot fetch {name} from {manifest.repository}"):
+        return Path(hf_hub_download(manifest.repository, name, revision=manifest.revision))
+
+
+def choose_providers(device: str, available: list[str]) -> list[Any]:
+    if not device.startswith("cuda") or _CUDA not in available:
+        return [_CPU]
+    # TF32 would make the vectors depend on which worker made them.
+    return [(_CUDA, {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}), _CPU]
+
+
+class Graph:
+    """One ONNX model, of which one output is used."""
+
+    def __init__(self, path: Path, manifest: Manifest, device: str, threads: int) -> None:
+        self._path = path
+        weights = fetch(path, manifest, "weights")
+        if manifest.external_data:
+            fetch(path, manifest, "external_data")
+        with blame(path, "weights"):
+            self._session = onnxruntime.InferenceSession(
+                weights,
+                _session_options(threads),
+                choose_providers(device, onnxruntime.get_available_providers()),
+            )
+        # Else a GPU failure would be rerun on the CPU under the GPU's name.
+        self._session.disable_fallback()
+        self.provider: str = self._session.get_providers()[0]
+        self._inputs = {node.name: _DTYPES.get(node.type) for node in self._session.get_inputs()}
+        outputs = [node.name for node in self._session.get_outputs()]
+        self._output = manifest.output or outputs[0]
+        if self._output not in outputs:
+            raise self.fault("output", unknown_name("output", self._output, outputs))
+
+    def require_inputs(self, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
+        if not set(required) <= self._inputs.keys() <= {*required, *optional}:
+            allowed = f", and may take {', '.join(optional)}" if optional else ""
+            raise self.fault(
+                "weights",
+                f"the model takes {', '.join(self._inputs)}; "
+                f"this kind must take {', '.join(required)}{allowed}",
+            )
+
+    def run(self, offered: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
+        feed = {name: np.asarray(offered[name], dtype) for name, dtype in self._inputs.items()}
+        with blame(self._path, "weights: the model failed"):
+            return np.asarray(self._session.run([self._output], feed)[0], np.float32)
+
+    def fault(self, key: str, reason: str) -> ConfigError:
+        return ConfigError(f"{self._path}: {key}: {reason}")
+
+
+def _session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # Idle threads would otherwise spin on the cores that the sweep needs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 4  # Failures are raised, and need not be printed as well.
+    return options

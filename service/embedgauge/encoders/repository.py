@@ -1,0 +1,154 @@
+"""A folder of models. Listing it imports neither torch nor onnxruntime."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch, make_batch
+from embedgauge.encoders.inputs import list_rows, read_table, read_texts
+from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, TextManifest, read_manifest
+from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
+from embedgauge.labels import read_column
+from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList
+from embedgauge.wire.reply import Notice
+
+MAX_LOADED = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    batch: Batch
+    notices: list[Notice]
+    provider: str
+
+
+class _Encoder(Protocol):
+    provider: str
+
+    def encode(
+        self, inputs: Any, limits: Limits, progress: Callable[[float], None], /
+    ) -> tuple[NDArray[np.float32], list[Notice]]:
+        """Vectors shaped (rows, partitions, dimensions)."""
+
+
+class ModelRepository:
+    """Manifests are read at each use, so models can be added, mended and replaced while serving."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        if folder is not None and not folder.is_dir():
+            raise ConfigError(f"{folder}: there is no such folder of models")
+        self._folder = folder
+        # Least recently used first; each with what it was loaded from.
+        self._loaded: dict[str, tuple[object, _Encoder]] = {}
+
+    def list_models(self) -> ModelList:
+        models, broken = [], []
+        for name, path in self._manifest_paths().items():
+            try:
+                models.append(_describe(name, read_manifest(path)))
+            except ConfigError as error:
+                broken.append(BrokenModel(name=name, detail=error.detail))
+        return ModelList(models=models, broken=broken)
+
+    def describe(self, model: Any) -> ModelInfo:
+        return _describe(model, read_manifest(self._find(model)))
+
+    def embed(
+        self,
+        model: Any,
+        inputs: Any,
+        labels: Any = None,
+        ids: Any = None,
+        *,
+        device: str = "cpu",
+        limits: Limits = DEFAULT_LIMITS,
+        progress: Callable[[float], None] = lambda fraction: None,
+    ) -> Embedded:
+        """Checks everything that a user gave, and only then runs the model."""
+        path = self._find(model)
+        manifest = read_manifest(path)
+        rows = list_rows(inputs)
+        checked = _read_inputs(manifest, rows, limits)
+        for field, column in {"labels": labels, "ids": ids}.items():
+            if column is not None:
+                read_column(field, column, len(rows))
+        encoder = self._load(path, manifest, device)
+        vectors, notices = encoder.encode(checked, limits, progress)
+        batch = make_batch(vectors, labels, ids, field=f"{model}'s output", limits=limits)
+        if manifest.normalize:
+            _scale_to_unit_length(batch.vectors)
+        return Embedded(batch, notices, encoder.provider)
+
+    def _manifest_paths(self) -> dict[str, Path]:
+        found = self._folder.glob(f"[!.]*/{MANIFEST_NAME}") if self._folder else ()
+        return {path.parent.name: path for path in sorted(found)}
+
+    def _find(self, model: Any) -> Path:
+        """A user's name is only ever looked up, never joined to a path."""
+        paths = self._manifest_paths()
+        if not isinstance(model, str):
+            raise InvalidInputError("model must be the name of a configured model")
+        if not paths:
+            raise InvalidInputError(
+                f"model: no models are configured; give --models a folder of NAME/{MANIFEST_NAME}"
+            )
+        if model not in paths:
+            raise InvalidInputError(unknown_name("model", model, paths))
+        return paths[model]
+
+    def _load(self, path: Path, manifest: Manifest, device: str) -> _Encoder:
+        name, origin = path.parent.name, (manifest, device, _stamps(path, manifest))
+        if self._loaded.get(name, (None,))[0] != origin:
+            # Room is made first, so that memory never holds one model too many.
+            self._loaded.pop(name, None)
+            if len(self._loaded) >= MAX_LOADED:
+                del self._loaded[next(iter(self._loaded))]
+            self._loaded[name] = origin, _build(path, manifest, device)
+        self._loaded[name] = self._loaded.pop(name)
+        return self._loaded[name][1]
+
+
+def _read_inputs(manifest: Manifest, rows: list[Any], limits: Limits) -> Any:
+    if isinstance(manifest, TextManifest):
+        limits.check_shape("inputs", len(rows), 1)
+        return read_texts(rows)
+    limits.check_shape("inputs", len(rows) * manifest.partitions, 1)
+    return read_table(rows, manifest.columns)
+
+
+def _build(path: Path, manifest: Manifest, device: str) -> _Encoder:
+    # torch holds the process's thread budget, and loads the CUDA libraries that onnxruntime uses.
+    import torch
+
+    from embedgauge.encoders.graph import Graph
+    from embedgauge.encoders.tabular import TabularEncoder
+    from embedgauge.encoders.text import TextEncoder
+
+    threads = torch.get_num_threads()
+    graph = Graph(path, manifest, device, threads)
+    if isinstance(manifest, TextManifest):
+        return TextEncoder(graph, manifest, path, threads)
+    return TabularEncoder(graph, manifest)
+
+
+def _stamps(path: Path, manifest: Manifest) -> list[tuple[int, int, int]]:
+    """What changes when local files are replaced, so that no worker keeps the old weights."""
+    names = () if manifest.repository else manifest.files.values()
+    stats = [(path.parent / name).stat() for name in names]
+    return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
+
+
+def _scale_to_unit_length(vectors: NDArray[np.float32]) -> None:
+    norms = np.sqrt(np.einsum("rpd,rpd->rp", vectors, vectors, dtype=np.float64))[..., None]
+    np.divide(vectors, norms, out=vectors, where=norms > 0)
+
+
+def _describe(name: str, manifest: Manifest) -> ModelInfo:
+    shared = {"kind", "description", "max_length", "columns", "partitions"}
+    source = f"{manifest.repository}@{manifest.revision}" if manifest.repository else "local"
+    return ModelInfo(name=name, source=source, **manifest.model_dump(include=shared))

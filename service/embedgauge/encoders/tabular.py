@@ -1,0 +1,48 @@
+"""Tabular encoders: each row gives one vector for each partition of its columns."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.encoders.graph import Graph
+from embedgauge.encoders.manifest import TabularManifest
+from embedgauge.encoders.partitions import partition_masks
+from embedgauge.limits import Limits
+from embedgauge.wire.reply import Notice
+
+_ROWS_PER_RUN = 1024
+
+
+class TabularEncoder:
+    """The graph takes `values` and `mask`, both (n, columns), and returns (n, dimensions)."""
+
+    def __init__(self, graph: Graph, manifest: TabularManifest) -> None:
+        graph.require_inputs(("values", "mask"))
+        self.provider = graph.provider
+        self._graph = graph
+        self._masks = partition_masks(
+            len(manifest.columns), manifest.partitions, manifest.overlap_ratio
+        )
+
+    def encode(
+        self, table: NDArray[np.float32], limits: Limits, progress: Callable[[float], None]
+    ) -> tuple[NDArray[np.float32], list[Notice]]:
+        pieces = []
+        for start in range(0, len(table), _ROWS_PER_RUN):
+            rows = table[start : start + _ROWS_PER_RUN]
+            pieces.append(np.stack([self._encode_partition(rows, mask) for mask in self._masks], 1))
+            limits.check_shape("inputs", len(table), pieces[-1].shape[-1])
+            progress((start + len(rows)) / len(table))
+        return np.concatenate(pieces), []
+
+    def _encode_partition(
+        self, rows: NDArray[np.float32], mask: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        # Other columns are zeroed too, so that not even a careless graph can see them.
+        vectors = self._graph.run({"values": rows * mask, "mask": np.tile(mask, (len(rows), 1))})
+        if vectors.ndim != 2 or len(vectors) != len(rows):
+            raise self._graph.fault(
+                "output", f"has the shape {vectors.shape}; it must be (rows, dimensions)"
+            )
+        return vectors

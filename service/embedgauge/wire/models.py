@@ -1,0 +1,34 @@
+"""The reply of GET /models, and what a worker says about vectors that it made."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from embedgauge.wire.reply import Notice, Reply, optional
+
+
+class ModelInfo(Reply):
+    name: str = Field(description="What a request gives as `model`")
+    kind: Literal["text", "tabular"]
+    description: str
+    source: str = Field(description="`local`, or the Hugging Face repository and revision")
+    max_length: int | None = optional("Text: longer inputs are cut to this many tokens")
+    columns: list[str] | None = optional("Tabular: the columns that every row needs")
+    partitions: int | None = optional("Tabular: how many vectors each row gives")
+
+
+class BrokenModel(Reply):
+    name: str
+    detail: str = Field(description="Names the file and the key at fault")
+
+
+class ModelList(Reply):
+    models: list[ModelInfo]
+    broken: list[BrokenModel] = Field(description="Folders whose manifest cannot be used")
+
+
+class Provenance(Reply):
+    """How a set of vectors was made."""
+
+    provider: str | None = Field(description="The onnxruntime provider; null for an endpoint")
+    warnings: list[Notice]
