@@ -95,6 +95,12 @@ class StorageError(EmbedgaugeError):
     code, status, title = "storage_failed", 503, "The stored state cannot be used"
 
 
+class UnreachableError(EmbedgaugeError):
+    """Raised by the client alone."""
+
+    code, status, title = "unreachable", 503, "The service cannot be reached"
+
+
 class DeadlineError(EmbedgaugeError):
     code, status, title = "deadline_exceeded", 504, "Past the deadline"
 
