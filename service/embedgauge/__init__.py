@@ -1,1 +1,28 @@
 """Tells you whether a deployed encoder got worse."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from embedgauge.api import score
+    from embedgauge.errors import EmbedgaugeError
+    from embedgauge.wire.result import ScoreResult
+
+__all__ = ["EmbedgaugeError", "ScoreResult", "score"]
+
+# Imported on first use, so that the client and the command line start without torch.
+_HOMES = {
+    "EmbedgaugeError": "errors",
+    "ScoreResult": "wire.result",
+    "score": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'embedgauge' has no attribute {name!r}")
+    return getattr(import_module(f"embedgauge.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

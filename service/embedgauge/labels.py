@@ -74,6 +74,10 @@ def _read_label(field: str, row: int, value: Any) -> Label:
     if isinstance(value, bool):
         return value
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        if isinstance(value, float) and abs(value) >= 2**53:
+            raise InvalidInputError(
+                f"{field} row {row} is a float too large to be exact; use an integer or text"
+            )
         return int(value)
     if isinstance(value, str | bytes):
         try:

@@ -1,8 +1,11 @@
 """What every reply is built from."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
+
+if TYPE_CHECKING:
+    from embedgauge.batch import Batch
 
 
 class Reply(BaseModel):
@@ -28,6 +31,16 @@ class BatchShape(Reply):
     partitions: int
     dimensions: int
     classes: int | None = Field(description="null without labels")
+
+    @classmethod
+    def of(cls, batch: "Batch") -> "BatchShape":
+        classes = len(batch.labels.classes) if batch.labels else None
+        return cls(
+            rows=batch.rows,
+            partitions=batch.partitions,
+            dimensions=batch.dimensions,
+            classes=classes,
+        )
 
 
 class Problem(Reply):

@@ -1,0 +1,1 @@
+"""Speed, memory and calibration targets. Run one with `python -m benchmarks.NAME`."""

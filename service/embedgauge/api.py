@@ -1,0 +1,34 @@
+"""Scoring in this process, with the code that the service's workers run. Keeps no state."""
+
+from typing import Any
+
+from embedgauge.batch import choose_vectors, make_batch
+from embedgauge.evaluate.scoring import score_batch
+from embedgauge.evaluate.workbench import Workbench
+from embedgauge.scores.devices import resolve_devices
+from embedgauge.wire.options import Options
+from embedgauge.wire.result import ScoreResult
+
+
+def score(
+    vectors: Any = None,
+    labels: Any = None,
+    *,
+    embeddings: Any = None,
+    features: Any = None,
+    ids: Any = None,
+    device: str = "auto",
+    **options: Any,
+) -> ScoreResult:
+    """Scores (N, D) embeddings or (B, K, D) features, given as arrays, tensors or lists.
+
+    The options are those of POST /score, such as `scores="all"`, `k=5` or `explain=True`.
+    `device` is `cpu`, `cuda`, `cuda:1`, or `auto` for the first GPU if there is one.
+    """
+    checked = Options.parse(options)
+    field, given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features)
+    return score_batch(make_batch(given, labels, ids, field=field), checked, _bench(device))
+
+
+def _bench(device: object) -> Workbench:
+    return Workbench(resolve_devices(str(device))[0])

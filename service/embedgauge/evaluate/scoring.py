@@ -1,0 +1,36 @@
+"""Scoring one batch: its scores, and on request its explanation and its verdict."""
+
+import time
+
+from embedgauge.batch import Batch
+from embedgauge.evaluate.explain import NEEDED_SCORES, explain
+from embedgauge.evaluate.workbench import Workbench
+from embedgauge.scores.measurement import Request
+from embedgauge.wire.options import Options
+from embedgauge.wire.reply import BatchShape, Notice
+from embedgauge.wire.result import ScoreResult, ScoreValue
+
+
+def score_batch(batch: Batch, options: Options, bench: Workbench) -> ScoreResult:
+    started = time.perf_counter()
+    bench.limits.check_k(options.k, batch.rows * batch.partitions)
+    baseline = bench.find_baseline(options.encoder, options.dataset)
+    names = options.score_names(labelled=batch.labels is not None, partitions=batch.partitions)
+    measured = tuple(dict.fromkeys(names + NEEDED_SCORES)) if options.explain else names
+    request = Request(measured, options.params, neighbours=options.explain)
+    measurement = bench.measure(batch, request, bench.device)
+    return ScoreResult(
+        encoder=options.encoder,
+        version=options.version,
+        dataset=options.dataset,
+        batch=BatchShape.of(batch),
+        scores={
+            name: ScoreValue.model_validate(measurement.scores[name], from_attributes=True)
+            for name in names
+        },
+        warnings=[Notice(code=code, message=text) for code, text in measurement.warnings.items()],
+        verdict=None,
+        explanation=explain(batch, measurement) if options.explain else None,
+        device=bench.device,
+        seconds=time.perf_counter() - started,
+    )

@@ -1,0 +1,58 @@
+"""Choosing a device, moving data to it, and keeping its arithmetic exact."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embedgauge.errors import DeviceError, quote
+
+
+def resolve_devices(wanted: str) -> list[str]:
+    """The devices meant by auto, cpu, cuda or a list such as cuda:0,cuda:1. Never falls back."""
+    wanted = wanted.strip().lower()
+    if wanted == "cpu":
+        return ["cpu"]
+    visible = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if wanted == "auto":
+        return visible or ["cpu"]
+    if not re.fullmatch(r"cuda|cuda:\d+(\s*,\s*cuda:\d+)*", wanted):
+        raise DeviceError(f"{quote(wanted)} is no device; use auto, cpu, cuda or cuda:0,cuda:1")
+    named = visible if wanted == "cuda" else [name.strip() for name in wanted.split(",")]
+    if not named or not set(named) <= set(visible):
+        found = ", ".join(visible) or "no GPU"
+        raise DeviceError(f"{wanted} was asked for, but torch {torch.__version__} sees {found}")
+    return list(dict.fromkeys(named))
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """On the CPU a view of the array, which must not be written to; on a GPU one pinned copy."""
+    # from_dlpack, unlike from_numpy, takes read-only arrays (memory maps, Ray's) in silence.
+    tensor = torch.from_dlpack(np.ascontiguousarray(array))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+@contextmanager
+def exact_products(device: torch.device) -> Iterator[None]:
+    """Switches off TF32, bfloat16 products and autocast, whatever the calling program has set."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    with ExitStack() as stack:
+        if (chosen := backend.matmul.fp32_precision) not in ("ieee", "none"):
+            backend.matmul.fp32_precision = "ieee"
+            stack.callback(setattr, backend.matmul, "fp32_precision", chosen)
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.inference_mode())
+        yield
+
+
+def row_chunks(matrix: torch.Tensor, at_least: int = 1) -> list[slice]:
+    """Slices of rows small enough that a float64 copy of one stays in cache."""
+    rows, width = matrix.shape
+    step = max(at_least, (1 << 18 if matrix.is_cpu else 1 << 24) // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]

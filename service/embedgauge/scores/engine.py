@@ -1,0 +1,148 @@
+"""Measuring a batch: choose the folds that its scores need, sweep once, settle the precision."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch
+from embedgauge.catalog import SCORES, Params
+from embedgauge.scores import contrastive, diagnosis, retrieval, spectrum, triplet
+from embedgauge.scores.devices import exact_products
+from embedgauge.scores.folds import Fold
+from embedgauge.scores.layout import Layout, Vectors
+from embedgauge.scores.measurement import Estimate, Measurement, Request
+from embedgauge.scores.precision import everyone, first_dtype, settle
+from embedgauge.scores.ranks import WholeRows
+from embedgauge.scores.space import Space
+from embedgauge.scores.sweep import Progress, Readings, sweep
+from embedgauge.scores.terms import Definition, Facts
+from embedgauge.scores.tiles import share_of
+
+Share = Readings
+
+_FROM_PAIRS: dict[str, Callable[[Layout, Params], Definition]] = {
+    "batch_hard_triplet_loss": triplet.batch_hard,
+    "negative_only_triplet_loss": triplet.negative_only,
+    "supervised_vpcl_loss": contrastive.supervised,
+    "supervised_vpcl_paper_loss": contrastive.paper,
+    "self_supervised_vpcl_loss": contrastive.self_supervised,
+    "supervised_vpcl_gain": contrastive.gain,
+    "uniformity": contrastive.uniformity,
+    "precision_at_1": lambda layout, _: retrieval.precision_at_1(layout),
+}
+_FROM_VECTORS: dict[str, Callable[[Layout, Vectors], Estimate]] = {
+    "effective_rank": spectrum.effective_rank,
+    "mean_norm": spectrum.mean_norm,
+}
+
+
+def measure(
+    batch: Batch,
+    request: Request,
+    device: str = "cpu",
+    *,
+    shares: Sequence[Share] = (),
+    queries: NDArray[np.float32] | None = None,
+    progress: Progress | None = None,
+) -> Measurement:
+    """Scores a batch.
+
+    `shares`, in order, stand in for the sweep. `queries`, shaped like the batch's vectors, do the
+    querying in their place; only ranking scores can be asked of them.
+    """
+    with exact_products(torch.device(device)):
+        plan = _Plan(batch, request, torch.device(device), queries)
+        space, dtype = plan.space, first_dtype(plan.space)
+        if shares:
+            readings = {fold: plan.join(fold, shares) for fold in plan.folds}
+        else:
+            readings = sweep(space, plan.folds, dtype, everyone(space, plan.folds), progress)
+        return plan.conclude(Facts.of(space, readings, dtype), progress)
+
+
+def sweep_share(
+    batch: Batch,
+    request: Request,
+    device: str,
+    index: int,
+    count: int,
+    *,
+    progress: Progress | None = None,
+) -> Share:
+    """One of `count` equal parts of the sweep, for `measure` to join."""
+    with exact_products(torch.device(device)):
+        plan = _Plan(batch, request, torch.device(device), None)
+        share = share_of(plan.layout.size, index, count, whole_rows=plan.whole_rows)
+        anchors = everyone(plan.space, plan.folds)[share.start : share.stop]
+        return sweep(plan.space, plan.folds, first_dtype(plan.space), anchors, progress)
+
+
+class _Plan:
+    def __init__(
+        self,
+        batch: Batch,
+        request: Request,
+        device: torch.device,
+        queries: NDArray[np.float32] | None,
+    ) -> None:
+        self._request, self._labelled = request, batch.labels is not None
+        normalize = request.params.normalize
+        self._vectors = Vectors(batch.vectors, normalize, device)
+        self.layout = Layout(batch, self._vectors)
+        querying = None if queries is None else Vectors(queries, normalize, device)
+        self.space = Space(self.layout, self._vectors, querying)
+        self._undefined = {
+            name: Estimate(None, reason=reason)
+            for name in request.names
+            if (reason := diagnosis.unmet_need(SCORES[name].needs, self.layout, self._labelled))
+        }
+        self._definitions = {
+            name: self._define(name)
+            for name in request.names
+            if name not in self._undefined and name not in _FROM_VECTORS
+        }
+        self._with_neighbours = request.neighbours and len(self.layout.class_sizes) > 1
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        folds = [fold for definition in self._definitions.values() for fold in definition.folds]
+        if self._with_neighbours:
+            folds += retrieval.NEIGHBOUR_FOLDS
+        return list(dict.fromkeys(folds))
+
+    @property
+    def whole_rows(self) -> bool:
+        return any(fold.whole_rows for fold in self.folds)
+
+    def join(self, fold: Fold, shares: Sequence[Share]) -> NDArray[np.float64]:
+        parts = [share[fold] for share in shares]
+        return np.concatenate(parts) if self.whole_rows else fold.merge(parts)
+
+    def conclude(self, facts: Facts, progress: Progress | None) -> Measurement:
+        facts, terms, ill_conditioned = settle(facts, self._definitions, progress)
+        scores = {}
+        for name in self._request.names:
+            if name in self._undefined:
+                scores[name] = self._undefined[name]
+            elif name in terms:
+                scores[name] = self._definitions[name].finish(terms[name].estimate(self.layout))
+            else:
+                scores[name] = _FROM_VECTORS[name](self.layout, self._vectors)
+        return Measurement(
+            scores,
+            diagnosis.warnings(self.space, ill_conditioned, self._labelled),
+            retrieval.neighbours(facts, progress) if self._with_neighbours else None,
+        )
+
+    def _define(self, name: str) -> Definition:
+        if name in _FROM_PAIRS:
+            return _FROM_PAIRS[name](self.layout, self._request.params)
+        names = self._request.names
+        ranks = any(name in retrieval.RANK_FORMULAS for name in names)
+        panel = WholeRows.of(ranks=ranks, class_means="silhouette" in names)
+        if name == "silhouette":
+            return retrieval.silhouette(self.layout, panel)
+        return retrieval.ranking(self.layout, panel, retrieval.RANK_FORMULAS[name])

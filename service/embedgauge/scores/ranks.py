@@ -1,0 +1,128 @@
+"""The fold that needs all of an anchor's distances at once: ranks, and means by class."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embedgauge.scores.devices import upload
+from embedgauge.scores.folds import Among, Fold, Patch, Running, Stage
+from embedgauge.scores.layout import Kin
+from embedgauge.scores.sorting import sort_rows
+from embedgauge.scores.space import Closeness
+
+
+class Column(IntEnum):
+    """The result's columns. Positives are peers here: an anchor's own row is left out."""
+
+    FIRST_RANK = 0
+    RANK_SUM = 1
+    HITS_WITHIN_R = 2
+    PRECISION_SUM = 3
+    OWN_CLASS_DISTANCE_SUM = 4
+    NEAREST_CLASS_DISTANCE = 5
+
+
+@dataclass(frozen=True)
+class WholeRows(Fold):
+    ranks: bool
+    class_means: bool
+    whole_rows: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, *, ranks: bool, class_means: bool) -> "WholeRows":
+        return cls(Closeness(), Among(Kin.SELF, Kin.STRANGER), ranks, class_means)
+
+    def start(self, stage: Stage) -> Running:
+        panel = _Panel(self, stage)
+        return Running(panel.add, lambda: panel.result)
+
+    def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
+        raise TypeError("whole rows are shared out by anchor, never by pair")
+
+
+class _Panel:
+    def __init__(self, fold: WholeRows, stage: Stage) -> None:
+        layout, device = stage.space.layout, stage.space.device
+        self._fold, self._stage, self._layout = fold, stage, layout
+        self.result = stage.full(0, len(Column))
+        self._buffer = stage.full(0, 0, dtype=stage.dtype)
+        self._anchors = upload(stage.anchors, device)
+        self._classes = upload(layout.classes.astype(np.int32), device)
+        self._class_sizes = upload(layout.class_sizes, device)
+        self._class_lasts = upload(layout.class_ends - 1, device)
+        self._partitions = torch.arange(layout.partitions, device=device)
+        self._countdown = torch.arange(layout.size, 0, -1, dtype=torch.int32, device=device)
+        has_twins = (layout.twin != np.arange(layout.size)).any()
+        self._twin = upload(layout.twin, device) if has_twins else None
+
+    def add(self, patch: Patch) -> None:
+        height, size = patch.tile.shape[0], self._layout.size
+        if self._buffer.numel() < height * size:
+            self._buffer = patch.values.new_empty(height, size)
+        squares = self._buffer[:height]
+        torch.mul(patch.values, -2, out=squares[:, patch.tile.columns])
+        if patch.tile.columns.stop == size:
+            self._reduce(patch.tile.rows, squares)
+
+    def _reduce(self, rows: slice, squares: torch.Tensor) -> None:
+        anchors = self._anchors[rows, None]
+        # Clamping the bits, unlike the value, also turns -0.0 into 0.0.
+        _bits(squares).clamp_(min=0)
+        if self._twin is not None:
+            # A product's rounding depends on its place in the tile, but duplicates must tie.
+            if self._stage.space.anchors is self._stage.space.gallery:
+                squares.scatter_(1, self._twin[anchors], 0)
+            squares = squares.gather(1, self._twin.expand_as(squares))
+        own_row = anchors - anchors % self._layout.partitions + self._partitions
+        squares.scatter_(1, own_row, 0)
+        if self._fold.class_means:
+            self._measure_classes(rows, squares)
+        if self._fold.ranks:
+            self._rank(rows, sort_rows(self._keys(rows, squares, own_row)))
+
+    def _measure_classes(self, rows: slice, squares: torch.Tensor) -> None:
+        own_class = self._classes[self._anchors[rows], None].long()
+        running = squares.sqrt().double().cumsum_(dim=1)
+        totals = running.gather(1, self._class_lasts.expand(len(running), -1))
+        sums = totals.diff(dim=1, prepend=torch.zeros_like(totals[:, :1]))
+        self.result[rows, Column.OWN_CLASS_DISTANCE_SUM] = sums.gather(1, own_class)[:, 0]
+        means = sums.div_(self._class_sizes).scatter_(1, own_class, torch.inf)
+        self.result[rows, Column.NEAREST_CLASS_DISTANCE] = means.amin(dim=1)
+
+    def _keys(self, rows: slice, squares: torch.Tensor, own_row: torch.Tensor) -> torch.Tensor:
+        """Integers in the distances' order, odd for positives: a tie ranks the negative first."""
+        keys = _bits(squares)
+        if keys.dtype == torch.int64:
+            # Rounding to float32's 24 bits lets equal distances tie despite float64's noise.
+            keys.add_(1 << 28).bitwise_right_shift_(29)
+        keys.sub_(1 << 30).mul_(2)
+        first, last = (int(self._stage.anchors[end]) for end in (rows.start, rows.stop - 1))
+        span = self._layout.span
+        kindred = slice(span(Kin.PEER, first).start, span(Kin.PEER, last).stop)
+        keys[:, kindred].add_(self._classes[self._anchors[rows], None] == self._classes[kindred])
+        return keys.scatter_(1, own_row, -(1 << 31))
+
+    def _rank(self, rows: slice, ordered: torch.Tensor) -> None:
+        own_row = self._layout.partitions
+        hits = ordered.bitwise_and_(1)[:, own_row:]
+        own_class = self._classes[self._anchors[rows]].long()
+        peers = (self._class_sizes[own_class] - own_row).double()
+        most_peers = int(self._layout.class_size[self._stage.anchors[rows]].max()) - own_row
+        rank = torch.arange(1, most_peers + 1, dtype=torch.float64, device=hits.device)
+        early = hits[:, :most_peers].double().mul_(rank <= peers[:, None])
+        self.result[rows, Column.HITS_WITHIN_R] = early.sum(dim=1)
+        self.result[rows, Column.PRECISION_SUM] = early.cumsum(dim=1).mul_(early) @ (1 / rank)
+        # Counting from the far end lets a plain maximum find the first hit.
+        from_end = hits.mul_(self._countdown[own_row:])
+        past_last = hits.shape[1] + 1
+        self.result[rows, Column.FIRST_RANK] = past_last - from_end.amax(dim=1)
+        self.result[rows, Column.RANK_SUM] = past_last * peers - from_end.sum(dim=1)
+
+
+def _bits(squares: torch.Tensor) -> torch.Tensor:
+    """Non-negative floats and their bit patterns sort alike."""
+    return squares.view(torch.int32 if squares.dtype == torch.float32 else torch.int64)
