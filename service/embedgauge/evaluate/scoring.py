@@ -4,6 +4,7 @@ import time
 
 from embedgauge.batch import Batch
 from embedgauge.evaluate.explain import NEEDED_SCORES, explain
+from embedgauge.evaluate.verdict import judge
 from embedgauge.evaluate.workbench import Workbench
 from embedgauge.scores.measurement import Request
 from embedgauge.wire.options import Options
@@ -19,6 +20,7 @@ def score_batch(batch: Batch, options: Options, bench: Workbench) -> ScoreResult
     measured = tuple(dict.fromkeys(names + NEEDED_SCORES)) if options.explain else names
     request = Request(measured, options.params, neighbours=options.explain)
     measurement = bench.measure(batch, request, bench.device)
+    collapsed = "collapsed" in measurement.warnings
     return ScoreResult(
         encoder=options.encoder,
         version=options.version,
@@ -29,7 +31,7 @@ def score_batch(batch: Batch, options: Options, bench: Workbench) -> ScoreResult
             for name in names
         },
         warnings=[Notice(code=code, message=text) for code, text in measurement.warnings.items()],
-        verdict=None,
+        verdict=None if baseline is None else judge(batch, baseline, collapsed, bench),
         explanation=explain(batch, measurement) if options.explain else None,
         device=bench.device,
         seconds=time.perf_counter() - started,

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from embedgauge.labels import Label
-from embedgauge.wire.reply import BatchShape, Reply, optional
+from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
 
 Status = Literal["ok", "degraded", "inconclusive"]
 
@@ -20,6 +20,8 @@ class Evidence(Reply):
 
 
 class FallenClass(Reply):
+    """A class that scored below what was expected of it."""
+
     label: Label
     rows: int
     observed: float
@@ -32,8 +34,11 @@ class Verdict(Reply):
     collapsed: bool = Field(False, description="The vectors have shrunk to nearly one point")
     summary: str
     reason: str | None = optional("Why the verdict is inconclusive")
-    evidence: list[Evidence] = []
-    fallen_classes: list[FallenClass] = []
+    judged_rows: int | None = optional(
+        "The rows behind the evidence: those of known classes, or a sample of a large batch"
+    )
+    evidence: list[Evidence] = Field([], description="The first decides; the rest inform")
+    fallen_classes: list[FallenClass] = Field([], description="The clearest falls first")
 
 
 class BaselineInfo(Reply):
@@ -42,3 +47,6 @@ class BaselineInfo(Reply):
     version: str
     batch: BatchShape
     created: float = Field(description="Seconds since the Unix epoch")
+    kept_rows: int | None = optional("The size of the stored sample")
+    normalize: bool = Field(False, description="Verdicts scale every vector to unit length first")
+    warnings: list[Notice] = Field([], description="What this baseline cannot judge")

@@ -1,0 +1,103 @@
+"""Turning a healthy batch into a baseline: a sample of bounded size, and what it can judge."""
+
+import time
+
+import numpy as np
+import torch
+
+from embedgauge.batch import Batch
+from embedgauge.errors import InvalidInputError
+from embedgauge.evaluate.baseline_format import Baseline
+from embedgauge.evaluate.workbench import Workbench
+from embedgauge.limits import MIB
+from embedgauge.scores.layout import Integers
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.movement import Extent
+from embedgauge.scores.strata import Strata, places, shuffled, shuffled_by_class
+from embedgauge.wire.options import Options
+from embedgauge.wire.reply import BatchShape, Notice
+from embedgauge.wire.verdict import BaselineInfo
+
+# Rows kept in proportion to the classes' sizes. Small classes are topped up beyond that.
+_USUAL_ROWS = 4_096
+_MOST_ROWS = 32_768
+_MOST_BYTES = 48 * MIB
+_TOP_UPS = (16, 8, 4)
+_FEW_ROWS = 100
+
+
+def build_baseline(batch: Batch, options: Options, bench: Workbench) -> tuple[BaselineInfo, bytes]:
+    """What to tell the user, and what to store. Of the score options only `normalize` counts."""
+    sample, names = _sample(batch)
+    if options.normalize:
+        sample = sample.normalized()
+    _check_usable(sample, bench)
+    extent = Extent.of(sample, torch.device(bench.device))
+    info = BaselineInfo(
+        encoder=options.encoder,
+        dataset=options.dataset,
+        version=options.version,
+        batch=BatchShape.of(batch),
+        created=time.time(),
+        kept_rows=sample.rows,
+        normalize=options.normalize,
+        warnings=_shortcomings(batch, sample),
+    )
+    return info, Baseline(sample, names, options.normalize, extent).encode()
+
+
+def _sample(batch: Batch) -> tuple[Strata, list[str] | None]:
+    codes = batch.labels.codes if batch.labels else np.zeros(batch.rows, np.int64)
+    sizes = np.bincount(codes)
+    room = max(2, min(_MOST_ROWS, _MOST_BYTES // batch.vectors[0].nbytes))
+    counts = _allocate(sizes, room)
+    rows = shuffled_by_class(codes)[places(sizes) < np.repeat(counts, sizes)]
+    kept = np.flatnonzero(counts)
+    names = batch.labels and [batch.labels.names[code] for code in kept.tolist()]
+    return Strata(batch.vectors[rows], counts[kept]), names
+
+
+def _allocate(sizes: Integers, room: int) -> Integers:
+    """How many rows of each class to keep. Where not all classes fit, the largest do."""
+    proportional = np.ceil(sizes * (min(_USUAL_ROWS, room) / sizes.sum())).astype(np.int64)
+    for top_up in _TOP_UPS:
+        counts = np.minimum(sizes, np.maximum(proportional, top_up))
+        if counts.sum() <= min(room, 2 * _USUAL_ROWS):
+            return counts
+    if counts.sum() > room:
+        counts = np.minimum(sizes, np.maximum(proportional // 2, _TOP_UPS[-1]))
+    order = shuffled(len(sizes))
+    order = order[np.argsort(-sizes[order], kind="stable")]
+    counts[order] = np.diff(np.minimum(np.cumsum(counts[order]), room), prepend=0)
+    return counts
+
+
+def _check_usable(sample: Strata, bench: Workbench) -> None:
+    if sample.rows < 2:
+        raise InvalidInputError("one row cannot be a baseline; send a thousand or more")
+    if "collapsed" in bench.measure(sample.as_batch(), Request(()), bench.device).warnings:
+        raise InvalidInputError(
+            "nearly all rows have the same vector, and a collapsed encoder cannot be a baseline; "
+            "send the vectors of a healthy one"
+        )
+
+
+def _shortcomings(batch: Batch, sample: Strata) -> list[Notice]:
+    found = {}
+    paired = sample.counts[sample.counts > 1]
+    if batch.labels is None or len(paired) < 2:
+        lack = "labels" if batch.labels is None else "two classes of two rows or more"
+        found["cannot_judge_quality"] = (
+            f"the baseline has no {lack}, so it can show a move or a collapse, but no other fault"
+        )
+    elif paired.sum() < _FEW_ROWS:
+        found["small_baseline"] = (
+            f"only {paired.sum()} rows share their class with another, so most verdicts will be "
+            "inconclusive; send a thousand or more"
+        )
+    if batch.labels and (dropped := len(batch.labels.classes) - len(sample.counts)):
+        found["classes_dropped"] = (
+            f"there was no room for the smallest {dropped:,} of {len(batch.labels.classes):,} "
+            "classes, which verdicts will treat as unknown"
+        )
+    return [Notice(code=code, message=message) for code, message in found.items()]

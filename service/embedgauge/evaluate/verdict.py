@@ -1,0 +1,114 @@
+"""Judging a batch against its baseline: is it worse, has it moved, has it collapsed?"""
+
+import torch
+
+from embedgauge.batch import Batch
+from embedgauge.evaluate.baseline_format import Baseline
+from embedgauge.evaluate.verdict_evidence import Findings, count_anchors, weigh
+from embedgauge.evaluate.verdict_match import Match, match_classes, sample_rows
+from embedgauge.evaluate.workbench import Workbench
+from embedgauge.scores.devices import exact_products
+from embedgauge.scores.movement import has_collapsed, has_shifted, has_strayed
+from embedgauge.scores.strata import Strata
+from embedgauge.wire.verdict import Evidence, Status, Verdict
+
+_FEWEST_ANCHORS = 20
+_FEWEST_ROWS_FOR_GEOMETRY = 8
+_KNOWN_SHARE = 0.5
+# A batch that could lose this much triplet accuracy and still pass is not called ok.
+_WIDEST_BAND = 0.15
+
+
+def judge(batch: Batch, payload: bytes, collapsed: bool, bench: Workbench) -> Verdict:
+    """`collapsed` is the engine's finding. Nothing else of the request's options counts."""
+    baseline = Baseline.decode(payload)
+    with exact_products(torch.device(bench.device)):
+        match, sample = match_classes(batch, baseline), sample_rows(batch, baseline)
+        move = _find_move(batch, sample, match, baseline, bench)
+        if sample.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+            collapsed = collapsed or has_collapsed(sample.points, baseline.extent)
+        reason = _find_obstacle(batch, match, baseline)
+        findings = weigh(match, bench) if match and not reason else Findings([], [])
+
+    status: Status
+    accuracy = findings.evidence[0] if findings.evidence else None
+    if collapsed:
+        status, summary = "degraded", "The encoder has collapsed: its vectors are nearly all alike"
+    elif accuracy and accuracy.observed < accuracy.low:
+        status, summary = "degraded", f"Worse than the baseline: {_describe(accuracy)}"
+    elif accuracy and accuracy.expected - accuracy.low <= _widest_band(bench):
+        standing = "Better than" if accuracy.observed > accuracy.high else "As good as"
+        status, summary = "ok", f"{standing} the baseline: {_describe(accuracy)}"
+    else:
+        reason = reason or (
+            "the batch or its baseline is too small to show even a large fall; send more rows"
+        )
+        status, summary = "inconclusive", f"Cannot tell: {reason.partition(';')[0]}"
+    if move and not collapsed:
+        summary += f"; {move}, so indexes built on the baseline's vectors need rebuilding"
+    return Verdict(
+        status=status,
+        moved=move is not None,
+        collapsed=collapsed,
+        summary=f"{summary}.",
+        reason=reason if status == "inconclusive" else None,
+        judged_rows=match.batch.rows if match and accuracy else None,
+        evidence=findings.evidence,
+        fallen_classes=findings.fallen_classes,
+    )
+
+
+def _widest_band(bench: Workbench) -> float:
+    return _WIDEST_BAND + bench.sensitivity.smallest_drop
+
+
+def _describe(accuracy: Evidence) -> str:
+    return (
+        f"triplet accuracy is {accuracy.observed:.3f} where {accuracy.expected:.3f} was expected "
+        f"({accuracy.low:.3f} to {accuracy.high:.3f})"
+    )
+
+
+def _find_obstacle(batch: Batch, match: Match | None, baseline: Baseline) -> str | None:
+    """Why quality cannot be judged; then the remedy."""
+    if baseline.names is None:
+        return "the baseline has no labels; set one that has"
+    if batch.labels is None:
+        return "the batch has no labels; send them with the vectors"
+    if (baseline.sample.counts > 1).sum() < 2:
+        return "the baseline has no two classes of two rows or more; set a larger one"
+    if match is None or match.known_share < _KNOWN_SHARE:
+        unknown = 1 - (match.known_share if match else 0)
+        return (
+            f"{unknown:.0%} of the rows are of classes unknown to the baseline, or with one row in "
+            "it; check how the labels are spelt, or set a new baseline"
+        )
+    if len(match.labels) < 2:
+        return "the batch has only one class that the baseline knows; send two or more"
+    if (anchors := count_anchors(match.batch)) < _FEWEST_ANCHORS:
+        return (
+            f"the batch is too small, with {anchors} rows that share a known class with another; "
+            f"send at least {_FEWEST_ANCHORS}, and hundreds to see small faults"
+        )
+    return None
+
+
+def _find_move(
+    batch: Batch, sample: Strata, match: Match | None, baseline: Baseline, bench: Workbench
+) -> str | None:
+    """How the vectors left the baseline's space, if they did."""
+    _, partitions, dimensions = baseline.sample.vectors.shape
+    if batch.dimensions != dimensions:
+        return f"the vectors have {batch.dimensions:,} dimensions and had {dimensions:,}"
+    if batch.partitions != partitions:
+        return f"the number of partitions went from {partitions:,} to {batch.partitions:,}"
+    tail, device = bench.sensitivity.false_alarm_rate, torch.device(bench.device)
+    if match and match.batch.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+        moved = has_shifted(match.batch, match.baseline, tail, device)
+    else:
+        labelled = batch.labels is not None and baseline.names is not None
+        new_classes = labelled and (match is None or match.known_share < 1)
+        moved = has_strayed(
+            sample.points, baseline.sample, baseline.extent, tail, device, new_classes=new_classes
+        )
+    return "the vectors have left the baseline's space" if moved else None
