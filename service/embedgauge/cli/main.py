@@ -14,6 +14,7 @@ from embedgauge.errors import unknown_name
 # Only the chosen one is imported, which keeps --help quick.
 COMMANDS: dict[str, str] = {
     # "name": "One line of help",
+    "serve": "Run the HTTP service",
 }
 
 _EXIT_HELP = "Exit status: 0 fine, 1 degraded or failed, 2 an error, 3 inconclusive."

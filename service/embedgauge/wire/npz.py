@@ -28,6 +28,7 @@ NPZ_TYPE = "application/x-npz"
 _MAX_ARRAYS = 256
 _MAX_DIRECTORY_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 4096
+_READ_BYTES = 1 << 18
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _ZIP_FAULTS = (
     zipfile.BadZipFile,
@@ -44,6 +45,7 @@ _ZIP_FAULTS = (
 class Header:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    fortran_order: bool
     # Where the data starts.
     offset: int
 
@@ -70,17 +72,16 @@ class NpzArchive(Mapping[str, NDArray[Any]]):
             )
 
     def __getitem__(self, name: str) -> NDArray[Any]:
+        (array,) = self.read_rows(name, sys.maxsize)
+        return array
+
+    def read_rows(self, name: str, rows: int) -> Iterator[NDArray[Any]]:
         header, member = self.headers[name], self._members[name]
         _check_dtype(name, header.dtype)
         if header.offset + header.nbytes != member.file_size:
-            raise UndecodableError(f"the array {quote(name)} is not the size that its header says")
-        with _damage_reported(), self._zip.open(member) as stream, _without_warnings():
-            array: NDArray[Any] = npy.read_array(stream, allow_pickle=False)
-        if array.dtype.kind == "U" and array.size:
-            code_points = array.ravel().view(f"{array.dtype.byteorder}u4")
-            if code_points.max() > sys.maxunicode:
-                raise UndecodableError(f"the array {quote(name)} is not valid text")
-        return array
+            raise _wrong_size(name)
+        with _damage_reported(), self._zip.open(member) as stream:
+            yield from read_rows(stream, name, header, rows)
 
     def __contains__(self, name: object) -> bool:
         return name in self.headers
@@ -105,13 +106,29 @@ def read_header(stream: IO[bytes], name: str) -> Header:
     start = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
     damaged = UndecodableError(f"{quote(name)} is not an array as numpy saves one")
     try:
-        with _without_warnings():
-            shape, _, dtype = _HEADER_READERS[npy.read_magic(start)](start)
+        # numpy warns about headers that Python 2 wrote, and Python about odd escapes in them.
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, dtype = _HEADER_READERS[npy.read_magic(start)](start)
     except Exception:  # A header is parsed as Python source, which can fail in any way.
         raise damaged from None
     if any(isinstance(size, bool) or not 0 <= size <= sys.maxsize for size in shape):
         raise damaged
-    return Header(shape, dtype, start.tell())
+    return Header(shape, dtype, fortran_order, start.tell())
+
+
+def read_rows(stream: IO[bytes], name: str, header: Header, rows: int) -> Iterator[NDArray[Any]]:
+    """The .npy data in `stream`, so many rows at a time; at once where rows are not contiguous."""
+    _check_dtype(name, header.dtype)
+    stream.seek(0)
+    stream.read(header.offset)  # zipfile stops checking the checksum after a seek forward.
+    if header.fortran_order:
+        yield _read_array(stream, name, header.shape[::-1], header.dtype).T
+    elif not header.shape or not header.nbytes:
+        yield _read_array(stream, name, header.shape, header.dtype)
+    else:
+        total, *rest = header.shape
+        for start in range(0, total, rows):
+            yield _read_array(stream, name, (min(rows, total - start), *rest), header.dtype)
 
 
 def encode_npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
@@ -119,6 +136,27 @@ def encode_npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **arrays)
     return buffer.getvalue()
+
+
+def _read_array(
+    stream: IO[bytes], name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    for start in range(0, len(data), _READ_BYTES):
+        target = data[start : start + _READ_BYTES]
+        if len(piece := stream.read(len(target))) < len(target):
+            raise _wrong_size(name)
+        target[:] = np.frombuffer(piece, np.uint8)
+    if dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > sys.maxunicode:
+        raise UndecodableError(f"the array {quote(name)} is not valid text")
+    try:
+        return data.view(dtype).reshape(shape)
+    except ValueError:  # More axes, or longer empty ones, than numpy allows.
+        raise _wrong_size(name) from None
+
+
+def _wrong_size(name: str) -> UndecodableError:
+    return UndecodableError(f"the array {quote(name)} is not the size that its header says")
 
 
 def _check_directory(stream: IO[bytes]) -> None:
@@ -152,11 +190,6 @@ def _check_dtype(name: str, dtype: np.dtype[Any]) -> None:
             f"the array {quote(name)} has the dtype {dtype.name}; save real numbers or text "
             "(npz has no bfloat16: use .astype('float32'))"
         )
-
-
-def _without_warnings() -> "warnings.catch_warnings[None]":
-    # numpy warns about headers that Python 2 wrote, and Python about odd escapes in them.
-    return warnings.catch_warnings(action="ignore")
 
 
 @contextmanager

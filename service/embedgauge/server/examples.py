@@ -1,0 +1,41 @@
+"""Request bodies that work as they are in /docs."""
+
+import base64
+import struct
+from typing import Any
+
+_LABELS = ["refund", "refund", "refund", "delivery", "delivery", "delivery"]
+_VECTORS = [[0.9, 0.1], [0.8, 0.3], [1.0, 0.0], [0.1, 0.9], [0.0, 1.0], [0.3, 0.8]]
+_BATCH = {"encoder": "example", "embeddings": _VECTORS, "labels": _LABELS}
+
+_SCORE = {
+    "Labelled embeddings": _BATCH,
+    "Every score, explained": _BATCH | {"scores": "all", "explain": True},
+    "Two partitions for each row": {
+        "encoder": "example",
+        "dataset": "partitions",
+        "features": [[[x, y], [x + 0.125, y]] for x, y in _VECTORS],
+        "labels": _LABELS,
+    },
+    "Base64 vectors without labels": {
+        "encoder": "example",
+        "dataset": "unlabelled",
+        "embeddings": [base64.b64encode(struct.pack("<2f", *row)).decode() for row in _VECTORS],
+    },
+}
+
+# Baselines and comparisons need more rows than six to say anything.
+_ROWS = range(48)
+_LARGER = {
+    "encoder": "example",
+    "dataset": "larger",
+    "embeddings": [[row % 2 * 8 + row % 5, row % 7] for row in _ROWS],
+    "labels": [row % 2 for row in _ROWS],
+}
+_SWAPPED = [[row % 7, row % 2 * 8 + row % 5] for row in _ROWS]
+
+EXAMPLES: dict[str, dict[str, Any]] = {
+    "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER},
+    "baseline": {"Two classes": _LARGER},
+    "compare": {"As good, but in another space": _LARGER | {"candidate": _SWAPPED}},
+}

@@ -1,0 +1,82 @@
+"""The metrics of the service itself: requests, the queue and the workers."""
+
+from collections import Counter as Tally
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from embedgauge.monitor.collector import Point, families
+from embedgauge.server.queue import Queue
+from embedgauge.workers.pool import Pool, WorkerStatus
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_HELP = {
+    "queue_jobs": "Batches uploading, waiting or running",
+    "queue_max_jobs": "The limit on those batches",
+    "queue_bytes": "Bytes of the batches uploading, waiting or running",
+    "queue_max_bytes": "The limit on those bytes",
+    "waiting_jobs": "Jobs that wait for a worker",
+    "workers": "Workers by device and state",
+    "ready_workers": "Workers that are warm, whether idle or busy",
+    "worker_restarts_total": "Workers replaced",
+    "gpu_memory_bytes": "GPU memory that the workers hold",
+    "build_info": "1, labelled with the version of embedgauge",
+}
+
+
+class ServiceMetrics(Collector):
+    def __init__(self, queue: Queue, pool: Pool) -> None:
+        self.registry = CollectorRegistry()
+        self._requests = Counter(
+            "embedgauge_http_requests_total",
+            "Requests by route, method and status; 499 means that the client left",
+            ("route", "method", "status"),
+            registry=self.registry,
+        )
+        self._durations = Histogram(
+            "embedgauge_http_request_duration_seconds",
+            "Time from a request's headers to its answer",
+            ("route",),
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+        self._queue, self._pool = queue, pool
+        self._version = version("embedgauge")
+        self._sampled: Iterable[Metric] = ()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def count_request(self, route: str, method: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, method, status).inc()
+        self._durations.labels(route).observe(seconds)
+
+    def sample(self) -> None:
+        """Reads the queue and the pool on the event loop, for another thread to render."""
+        self._sampled = families(self._points(), _HELP)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._sampled
+
+    def _points(self) -> Iterator[Point]:
+        queue, pool = self._queue, self._pool.status()
+        yield "queue_jobs", {}, queue.jobs
+        yield "queue_max_jobs", {}, queue.max_jobs
+        yield "queue_bytes", {}, queue.bytes
+        yield "queue_max_bytes", {}, queue.max_bytes
+        yield "waiting_jobs", {}, pool.waiting_jobs
+        yield "ready_workers", {}, sum(worker.ready for worker in pool.workers)
+        yield "worker_restarts_total", {}, pool.restarts
+        yield "build_info", {"version": self._version}, 1
+        for device in dict.fromkeys(worker.device for worker in pool.workers):
+            yield from _device_points(device, [w for w in pool.workers if w.device == device])
+
+
+def _device_points(device: str, workers: list[WorkerStatus]) -> Iterator[Point]:
+    states = Tally("starting" if not w.ready else "busy" if w.busy else "idle" for w in workers)
+    for state in ("starting", "idle", "busy"):
+        yield "workers", {"device": device, "state": state}, states[state]
+    if memory := [w.gpu_memory_bytes for w in workers if w.gpu_memory_bytes is not None]:
+        yield "gpu_memory_bytes", {"device": device}, sum(memory)

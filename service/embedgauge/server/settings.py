@@ -1,0 +1,123 @@
+"""Every setting of the service: one table for flags, environment variables and the docs."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from embedgauge.errors import InvalidOptionError
+from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
+from embedgauge.limits import DEFAULT_LIMITS, MIB, Limits
+from embedgauge.wire.options import OptionSet
+
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+
+
+def variable_of(name: str) -> str:
+    return f"EMBEDGAUGE_{name.upper()}"
+
+
+class Settings(OptionSet):
+    """Tokens are not among these: a flag would show them in the process list."""
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one")
+    devices: str = Field("auto", description="auto, cpu, cuda, or a list such as cuda:0,cuda:1")
+    workers: Count | None = Field(
+        None,
+        description="Worker processes; by default one for each GPU, or a few that share the CPU",
+    )
+    state: Path | None = Field(
+        None, description="The folder of baselines and series; by default in the user's data folder"
+    )
+    models: Path | None = Field(None, description="A folder of ONNX encoders to offer")
+    probes: Path | None = Field(None, description="A TOML file of encoders to test on a schedule")
+    ray: str | None = Field(None, description="The address of a Ray cluster to run the workers on")
+    split_vectors: Annotated[int, Field(ge=2)] | None = Field(
+        None,
+        description="Batches of this many vectors or more are spread over idle workers; "
+        "by default 16,384 on CPUs and 65,536 on GPUs",
+    )
+
+    max_body_bytes: Count = Field(
+        DEFAULT_LIMITS.max_body_bytes, description="The largest body, after decompression"
+    )
+    max_json_bytes: Count = Field(
+        DEFAULT_LIMITS.max_json_bytes, description="The largest JSON body"
+    )
+    max_vectors: Count = Field(
+        DEFAULT_LIMITS.max_vectors, description="The most vectors in a batch"
+    )
+    max_dimensions: Count = Field(
+        DEFAULT_LIMITS.max_dimensions, description="The most dimensions of a vector"
+    )
+    max_k: Count = Field(
+        DEFAULT_LIMITS.max_k, description="The largest k, after clamping to the batch's size"
+    )
+    max_queue_jobs: Count = Field(
+        64, description="The most batches that may be uploading, waiting or running"
+    )
+    max_queue_bytes: Count = Field(2048 * MIB, description="The most bytes that those may hold")
+    max_score_sets: Count = Field(
+        1000, description="The most sets of encoder, version, dataset and options in /metrics"
+    )
+    score_ttl: Seconds = Field(26 * 3600, description="Seconds for which a score stays in /metrics")
+
+    deadline: Seconds = Field(300, description="Seconds for a batch's upload, wait and work")
+    upload_timeout: Seconds = Field(
+        10, description="Seconds that an upload may stall, or fall behind the slowest rate"
+    )
+    min_upload_rate: Count = Field(64 * 1024, description="That slowest rate, in bytes a second")
+    worker_timeout: Seconds = Field(30, description="A worker silent for this long is replaced")
+    drain_timeout: Seconds = Field(
+        20, description="Seconds for which admitted batches may still run after SIGTERM"
+    )
+
+    false_alarm_rate: float = Field(
+        DEFAULT_SENSITIVITY.false_alarm_rate,
+        description="The largest share of an unchanged encoder's batches to call degraded",
+    )
+    smallest_drop: float = Field(
+        DEFAULT_SENSITIVITY.smallest_drop,
+        description="The smallest fall in triplet_accuracy that a verdict reports",
+    )
+
+    token_file: Path | None = Field(
+        None, description="A file of tokens that may score, one a line; or set EMBEDGAUGE_TOKEN"
+    )
+    admin_token_file: Path | None = Field(
+        None,
+        description="The same for tokens that may also PUT and DELETE; or EMBEDGAUGE_ADMIN_TOKEN",
+    )
+    guard_metrics: bool = Field(False, description="Require a token for /metrics too")
+    ssl_certfile: Path | None = Field(
+        None, description="Serve HTTPS with this PEM certificate chain"
+    )
+    ssl_keyfile: Path | None = Field(None, description="Its private key, unless that file holds it")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info, warning or error"
+    )
+
+    @classmethod
+    def load(cls, flags: Mapping[str, str], environment: Mapping[str, str]) -> Self:
+        """A flag beats its variable, and an empty variable counts as unset."""
+        variables = {
+            name: text for name in cls.model_fields if (text := environment.get(variable_of(name)))
+        }
+        try:
+            return cls.parse({}, variables | dict(flags))
+        except InvalidOptionError as error:
+            name, _, reason = error.detail.partition(":")
+            source = f"--{name.replace('_', '-')}" if name in flags else variable_of(name)
+            raise InvalidOptionError(f"{source}:{reason}") from None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{field.name: getattr(self, field.name) for field in fields(Limits)})
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity(self.false_alarm_rate, self.smallest_drop)

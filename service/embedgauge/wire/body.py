@@ -1,0 +1,103 @@
+"""A request's body of either type, as named values that are decoded when asked for."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+from embedgauge.errors import (
+    InvalidOptionError,
+    TooLargeError,
+    UndecodableError,
+    UnsupportedMediaTypeError,
+    quote,
+    unknown_name,
+)
+from embedgauge.limits import MIB, Limits
+from embedgauge.wire.fields import check_field_shape
+from embedgauge.wire.json_body import JSON_TYPE, JsonBody
+from embedgauge.wire.npz import NPZ_TYPE, NpzArchive
+from embedgauge.wire.options import OptionSet
+
+AnyOptions = TypeVar("AnyOptions", bound=OptionSet)
+
+
+def open_body(
+    media_type: str, data: bytes | bytearray, limits: Limits, *, gzipped: bool = False
+) -> Mapping[str, Any]:
+    if gzipped:
+        data = _gunzip(media_type, data, limits)
+    if not data:
+        raise UndecodableError("the body is empty; send the batch as JSON or npz")
+    return JsonBody(data, limits) if media_type == JSON_TYPE else _NpzBody(data, limits)
+
+
+def read_options(
+    kind: type[AnyOptions], body: Mapping[str, Any], query: Mapping[str, str], data: Collection[str]
+) -> AnyOptions:
+    """Whatever in the body is not one of the `data` fields, joined with the query."""
+    names = [name for name in body if name not in data]
+    for name in names:
+        if name not in kind.model_fields:
+            raise InvalidOptionError(_unknown_field(name, [*data, *kind.model_fields]))
+    return kind.parse({name: body[name] for name in names}, query)
+
+
+def check_body_size(media_type: str, size: int, limits: Limits) -> None:
+    """Refuses an unknown type, or `size` bytes of a known one where that is too many."""
+    if media_type not in (JSON_TYPE, NPZ_TYPE):
+        given = f"is {quote(media_type)}" if media_type else "is missing"
+        raise UnsupportedMediaTypeError(
+            f"Content-Type {given}; send {JSON_TYPE} or {NPZ_TYPE} "
+            f"(with curl: -H 'Content-Type: {JSON_TYPE}')"
+        )
+    if size > limits.max_body_bytes:
+        raise TooLargeError(
+            f"the body is past the limit of {limits.max_body_bytes:,} bytes; "
+            "send a sample or smaller batches"
+        )
+    if media_type == JSON_TYPE and size > limits.max_json_bytes:
+        raise TooLargeError(
+            f"the body is past the limit of {limits.max_json_bytes:,} bytes for JSON; "
+            "send npz, or smaller batches"
+        )
+
+
+class _NpzBody(Mapping[str, Any]):
+    def __init__(self, data: bytes | bytearray, limits: Limits) -> None:
+        self._archive = NpzArchive(data, limits.max_body_bytes)
+        self._limits = limits
+
+    def __getitem__(self, name: str) -> Any:
+        check_field_shape(name, self._archive.headers[name].shape, self._limits)
+        array = self._archive[name]
+        # A name or an option has no axes, but for the list of scores.
+        return array.tolist() if array.ndim == 0 or name == "scores" else array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._archive)
+
+    def __len__(self) -> int:
+        return len(self._archive)
+
+
+def _unknown_field(name: str, known: list[str]) -> str:
+    if name in ("arr_0", "vectors", "X", "x", "data"):
+        return f"unknown field {quote(name)}; call the vectors 'embeddings' and the labels 'labels'"
+    return unknown_name("field or option", name, known)
+
+
+def _gunzip(media_type: str, data: bytes | bytearray, limits: Limits) -> bytes:
+    """Inflates twice: first only to count, so that a refusal allocates nothing of that size."""
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+            while stream.read(MIB):
+                check_body_size(media_type, stream.tell(), limits)
+            size = stream.tell()
+            stream.seek(0)
+            return stream.read(size)
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise UndecodableError(
+            "the body is not whole gzip data, though Content-Encoding says gzip"
+        ) from None

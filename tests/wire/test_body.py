@@ -1,0 +1,184 @@
+import base64
+import gzip
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from embedgauge.batch import make_batch
+from embedgauge.errors import (
+    InvalidInputError,
+    InvalidOptionError,
+    NonFiniteError,
+    TooLargeError,
+    UndecodableError,
+)
+from embedgauge.limits import DEFAULT_LIMITS, MIB, Limits
+from embedgauge.wire.body import open_body, read_options
+from embedgauge.wire.fields import BATCH_FIELDS
+from embedgauge.wire.json_body import JSON_TYPE
+from embedgauge.wire.json_text import count_containers
+from embedgauge.wire.npz import NPZ_TYPE
+from embedgauge.wire.options import Options
+from tests.support.bodies import as_json, as_npz, claiming, zipped
+
+RANDOM = np.random.default_rng(0)
+
+
+def decode(data, media_type=JSON_TYPE, limits=DEFAULT_LIMITS, gzipped=False):
+    body = open_body(media_type, data, limits, gzipped=gzipped)
+    options = read_options(Options, body, {}, BATCH_FIELDS)
+    field = "features" if "features" in list(body) else "embeddings"
+    batch = make_batch(body[field], body.get("labels"), body.get("ids"), field=field, limits=limits)
+    return batch, options
+
+
+def in_base64(array):
+    if array.ndim > 1:
+        return [in_base64(part) for part in array]
+    return base64.b64encode(array.astype("<f4").tobytes()).decode()
+
+
+@pytest.mark.parametrize(("field", "shape"), [("embeddings", (5, 3)), ("features", (5, 2, 3))])
+def test_every_spelling_gives_the_same_batch(field, shape):
+    vectors = RANDOM.normal(size=shape).astype("f4")
+    rest = {"labels": ["a", "[", '"]\\', "{", "a"], "k": 2, "scores": ["mean_norm", "silhouette"]}
+    text = as_json(**{field: vectors}, **rest)
+    spellings = [
+        decode(text),
+        decode(bytearray(b"\xef\xbb\xbf" + text)),
+        decode(gzip.compress(text), gzipped=True),
+        decode(as_json(**{field: in_base64(vectors)}, **rest)),
+        decode(as_json(**{field: [vectors[0], *in_base64(vectors[1:])]}, **rest)),
+        decode(as_json(**{field: [in_base64(vectors[0]), *vectors[1:]]}, **rest)),
+        decode(as_json(**{field: vectors}, ids=[10**30 + row for row in range(5)], **rest)),
+        decode(as_npz(**{field: vectors}, **rest), NPZ_TYPE),
+    ]
+    for batch, options in spellings:
+        np.testing.assert_array_equal(batch.vectors.reshape(shape), vectors)
+        assert batch.labels.per_row() == rest["labels"]
+        assert options == Options(k=2, scores=("silhouette", "mean_norm"))
+
+
+def test_plain_vectors_never_become_python_floats():
+    text = as_json(embeddings=[[1, 2.5]], candidate=[[[3], [4]]], labels=['["'], scores=["all"])
+    body = open_body(JSON_TYPE, text, DEFAULT_LIMITS)
+    assert (body["embeddings"].shape, body["candidate"].shape) == ((1, 2), (1, 2, 1))
+
+
+def test_an_open_body_is_not_overwritten_by_the_next():
+    first = open_body(JSON_TYPE, as_json(embeddings=[[1]]), DEFAULT_LIMITS)
+    second = open_body(JSON_TYPE, as_json(embeddings=[[2]]), DEFAULT_LIMITS)
+    assert (first["embeddings"].item(), second["embeddings"].item()) == (1, 2)
+
+
+@pytest.mark.parametrize("start", [2**53, 2**63 - 1, 2**64 - 1, -(2**63) - 1, 10**40])
+def test_huge_integer_labels_stay_apart(start):
+    batch, _ = decode(as_json(embeddings=[[0], [1]], labels=[start, start + 1]))
+    assert batch.labels.classes == [start, start + 1]
+
+
+@pytest.mark.parametrize(
+    ("vectors", "error", "message"),
+    [
+        ("[[1,2],[3,NaN]]", NonFiniteError, "embeddings row 1 holds NaN"),
+        ("[[1,2],[3,4],[-Infinity,1]]", NonFiniteError, "embeddings row 2 holds Infinity"),
+        ("[[1,2],[3,null]]", NonFiniteError, "embeddings row 1 holds null"),
+        ("[[1,2],[3,1e39]]", NonFiniteError, "embeddings row 1 .* beyond float32"),
+        ("[[1,2],[3,1e999]]", NonFiniteError, "embeddings row 1"),
+        (f"[[1,2],[3,{10**400}]]", NonFiniteError, "embeddings row 1 .* beyond float32"),
+        ("[[1,2],[3],[4,5,6]]", InvalidInputError, "embeddings row 1 has 1 values"),
+        ("[[1,2],null]", InvalidInputError, "embeddings row 1"),
+        ("[[1,2],[3,[4]]]", InvalidInputError, "embeddings row 1 holds a list"),
+        ("[[1,2],[[],[3,4]]]", InvalidInputError, "embeddings row 1"),
+        ("[[1,2],[3,true]]", InvalidInputError, "embeddings row 1 holds true or false"),
+        ('[[1,2],[3,"4"]]', InvalidInputError, "embeddings row 1 holds a str"),
+        ('[[1,2],[3,{"a":4}]]', InvalidInputError, "embeddings row 1 holds a dict"),
+        ('["AACAPw==","AACA"]', InvalidInputError, "embeddings row 1 .* not base64"),
+        ('["AACAPw==","é"]', InvalidInputError, "embeddings row 1 .* not base64"),
+        ('["AACAPw==","AADAfw=="]', NonFiniteError, "embeddings row 1 holds NaN"),
+        ("[]", InvalidInputError, "embeddings is empty"),
+        ("[[],[]]", InvalidInputError, "embeddings is empty"),
+        ("[1,2]", InvalidInputError, r"embeddings must have the shape \(rows, dimensions\)"),
+        ("[[[1]]]", InvalidInputError, "send it as features"),
+        ('{"a":1}', InvalidInputError, "embeddings must have the shape"),
+        ("[[1,2],]", UndecodableError, "not JSON: .* line 1, column 2[12]"),
+        ('[[1]],"embeddings":[[2]]', InvalidInputError, "'embeddings' twice"),
+        ('[[NaN]],"embeddings":[[2]]', InvalidInputError, "'embeddings' twice"),
+        ('[[1]],"label":[0]', InvalidOptionError, "'label'; did you mean 'labels'"),
+        ('[[1]],"labels":["\\ud800"]', InvalidInputError, "labels row 0 is not valid UTF-8"),
+        (f'[[1]],"labels":[{"9" * 5000}]', TooLargeError, "thousands of digits"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_bad_json_is_named_by_field_and_row(vectors, error, message):
+    with pytest.raises(error, match=message) as refusal:
+        decode(f'{{"embeddings":{vectors}}}'.encode())
+    assert type(refusal.value) is error
+
+
+def test_partitions_that_only_add_up_are_refused():
+    with pytest.raises(InvalidInputError, match="features row 1"):
+        decode(as_json(features=[[[1, 2], [3, 4]], [[1], [2, 3, 4]]]))
+
+
+SMALL_LIMITS = Limits(max_body_bytes=8 * MIB, max_json_bytes=8 * MIB, max_vectors=1000)
+ZEROS = bytes(7 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("media_type", "data", "message"),
+    [
+        (JSON_TYPE, b"[" * (7 * MIB), "nested more than 32 deep"),
+        (JSON_TYPE, b'{"a":' * MIB, "nested more than 32 deep"),
+        (JSON_TYPE, b"[NaN" + b",[]" * (2 * MIB), "more arrays than 1,000 vectors need"),
+        (NPZ_TYPE, zipped({"embeddings": claiming((7, MIB), "u1", ZEROS)}), "dimensions"),
+        (NPZ_TYPE, zipped({"embeddings": claiming((MIB, 7), "u1", ZEROS)}), "vectors"),
+        (NPZ_TYPE, zipped({"k": claiming((7 * MIB,), "u1", ZEROS)}), "'k' has 7,340,032 entries"),
+        (NPZ_TYPE, zipped({"scores": claiming((10**9, 0))}), "'scores' has"),
+        ("gzip", gzip.compress(bytes(64 * MIB), 1), "past the limit of 8,388,608 bytes"),
+    ],
+    ids=range(8),
+)
+def test_past_a_limit_nothing_of_that_size_is_allocated(media_type, data, message):
+    gzipped = media_type == "gzip"
+    tracemalloc.start()
+    with pytest.raises(TooLargeError, match=message):
+        decode(data, JSON_TYPE if gzipped else media_type, SMALL_LIMITS, gzipped)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * MIB
+
+
+@pytest.mark.parametrize("data", [b"plain", gzip.compress(b'{"embeddings":[[1]]}')[:-5]])
+def test_broken_gzip(data):
+    with pytest.raises(UndecodableError, match="gzip"):
+        decode(data, gzipped=True)
+
+
+def test_unnamed_arrays_get_the_remedy():
+    with pytest.raises(InvalidOptionError, match="call the vectors 'embeddings'"):
+        decode(as_npz(arr_0=np.ones((2, 2))), NPZ_TYPE)
+
+
+def containers_in(value):
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return 1 + sum(map(containers_in, parts)) if isinstance(parts, list) else 0
+
+
+TRICKY = st.text('[]{}"\\a', max_size=6)
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.recursive(
+        TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=8
+    ),
+    st.integers(0, 40),
+)
+def test_brackets_in_strings_are_not_counted(value, before_edge):
+    text = b" " * ((1 << 18) - before_edge) + json.dumps(value).encode()
+    assert count_containers(text, DEFAULT_LIMITS) == containers_in(value)
