@@ -1,0 +1,74 @@
+"""Messages over a stream socket, with large buffers neither copied nor sent in one go.
+
+A message is a count of frames, their sizes, then the frames: its pickle and each of its buffers.
+"""
+
+import asyncio
+import pickle
+import socket
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Frame = NDArray[np.uint8]
+
+
+def to_frames(value: object) -> list[Frame]:
+    """Views of the value's own arrays, not copies."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return [np.frombuffer(part, np.uint8) for part in (head, *(each.raw() for each in buffers))]
+
+
+def from_frames(frames: Sequence[Frame | bytearray]) -> object:
+    return pickle.loads(memoryview(frames[0]), buffers=frames[1:])
+
+
+def _parts(message: object) -> list[memoryview]:
+    frames = to_frames(message)
+    header = np.array([len(frames), *map(len, frames)], np.int64)
+    return [header.view(np.uint8).data, *(frame.data for frame in frames if len(frame))]
+
+
+def send(line: socket.socket, message: object) -> None:
+    for part in _parts(message):
+        line.sendall(part)
+
+
+def receive(line: socket.socket) -> object:
+    def read(size: int) -> bytearray:
+        frame = bytearray(size)
+        rest = memoryview(frame)
+        while rest:
+            rest = _after(rest, line.recv_into(rest, 0, socket.MSG_WAITALL))
+        return frame
+
+    count = np.frombuffer(read(8), np.int64)[0]
+    return from_frames([read(size) for size in np.frombuffer(read(8 * count), np.int64)])
+
+
+async def send_async(line: socket.socket, message: object) -> None:
+    loop = asyncio.get_running_loop()
+    for part in _parts(message):
+        await loop.sock_sendall(line, part)
+
+
+async def receive_async(line: socket.socket) -> object:
+    async def read(size: int) -> Frame:
+        frame = np.empty(size, np.uint8)  # zeroing a bytearray would hold up the loop
+        rest = frame.data
+        while rest:
+            rest = _after(rest, await asyncio.get_running_loop().sock_recv_into(line, rest))
+            if rest:
+                await asyncio.sleep(0)  # a read that finds data waiting does not yield
+        return frame
+
+    count = (await read(8)).view(np.int64)[0]
+    return from_frames([await read(size) for size in (await read(8 * count)).view(np.int64)])
+
+
+def _after(rest: memoryview, received: int) -> memoryview:
+    if not received:
+        raise EOFError
+    return rest[received:]

@@ -1,0 +1,75 @@
+"""What the front and a worker say to each other, strictly in turns.
+
+The front opens with a `Task`. The worker may ask any number of `Question`s, each of which the
+front answers, and ends with `Done` or `Failed`. Answering with `Stop` abandons the task.
+"""
+
+from dataclasses import dataclass
+from pickle import PickleBuffer
+from typing import Any, TypeAlias
+
+from embedgauge.errors import EmbedgaugeError
+from embedgauge.evaluate.job import Job
+
+# Made and opened by workers. The front only passes it on, so it may hold what needs torch.
+Parcel: TypeAlias = object
+
+
+@dataclass(frozen=True, eq=False)
+class RunJob:
+    """The body travels apart from its job, as pickle would otherwise copy it whole."""
+
+    job: Job
+    body: PickleBuffer | bytearray | memoryview
+    ready_workers: int
+
+
+@dataclass(frozen=True, eq=False)
+class RunShare:
+    sweep: Parcel
+    index: int
+    count: int
+
+
+@dataclass(frozen=True)
+class FindBaseline:
+    """Answered with the payload, or None."""
+
+    encoder: str
+    dataset: str
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Offers a sweep to idle workers in `count` shares. Answered as `NextShare` is."""
+
+    sweep: Parcel
+    count: int
+
+
+@dataclass(frozen=True)
+class NextShare:
+    """Answered with the index of a share to do or, once none is left, the others' by index."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Done:
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Failed:
+    error: EmbedgaugeError
+    # For the log, where the fault is ours and not the request's.
+    trace: str | None = None
+    # The device no longer passes its check, so the worker must not be used again.
+    broken: bool = False
+
+
+Task: TypeAlias = RunJob | RunShare
+Question: TypeAlias = FindBaseline | Split | NextShare

@@ -1,0 +1,119 @@
+"""The front's side of the conversation with one warm worker."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from embedgauge.workers.link import Link, LinkError
+from embedgauge.workers.messages import Done, Failed, Question, Stop, Task
+
+log = logging.getLogger("embedgauge.workers")
+
+Answerer = Callable[[Question], Awaitable[object]]
+
+
+class Worker:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._tasks = 0
+        # The latest exchange of the task in hand. Never cancelled: that would cut a message short.
+        self._turn: asyncio.Task[object] | None = None
+        self._retired = asyncio.Event()
+        self.fate: str | None = None
+        self.busy = False
+        self.heard_at = time.monotonic()
+        self.gpu_memory: int | None = None
+
+    async def perform(self, task: Task, answer: Answerer | None = None) -> Any:
+        """The task's value. However this ends, `settle` comes before the next task."""
+        self._tasks += 1
+        reply = await self._exchange(task)
+        while answer and isinstance(reply, Question):
+            reply = await self._exchange(await answer(reply))
+        self._turn = None
+        if isinstance(reply, Failed):
+            raise reply.error
+        assert isinstance(reply, Done)
+        return reply.value
+
+    @property
+    def settled(self) -> bool:
+        return self._turn is None
+
+    async def settle(self, grace: float) -> None:
+        """Stops an unfinished task: kindly if the worker heeds within `grace` seconds."""
+        if self._turn is None or self.fate:
+            return
+        self._link.interrupt(self._tasks)
+        try:
+            async with asyncio.timeout(grace):
+                reply = await asyncio.shield(self._turn)
+                while isinstance(reply, Question):
+                    reply = await self._exchange(Stop())
+        except TimeoutError:
+            self.retire(f"it did not stop an abandoned job within {grace:g} s")
+        except LinkError:
+            pass
+        else:
+            self._turn = None
+
+    def retire(self, fate: str) -> None:
+        if self.fate is None:
+            self.fate = fate
+            self._link.kill()
+            self._retired.set()
+
+    async def watch(self, timeout: float) -> None:
+        """Returns when the worker is gone and its link is no longer in use."""
+        listening = asyncio.create_task(self._listen(timeout))
+        try:
+            await self._retired.wait()
+        finally:
+            self.retire("the service is stopping")
+            # A process stuck in a driver outlives its kill, and must not hold up its successor.
+            pending = {listening, self._turn or listening}
+            await asyncio.wait(pending, timeout=5)
+            for call in pending:
+                call.cancel()
+
+    async def _listen(self, timeout: float) -> None:
+        try:
+            while True:
+                async with asyncio.timeout(timeout):
+                    self.gpu_memory = await self._link.heartbeat()
+                self.heard_at = time.monotonic()
+        except TimeoutError:
+            self.retire(f"it was silent for {timeout:g} s")
+        except LinkError as error:
+            self.retire(str(error))
+
+    async def _exchange(self, message: object) -> object:
+        if self.fate:
+            raise LinkError(self.fate, retry=True)
+        self._turn = asyncio.create_task(self._take_turn(message))
+        self._turn.add_done_callback(_take_note)
+        return await asyncio.shield(self._turn)
+
+    async def _take_turn(self, message: object) -> object:
+        try:
+            reply = await self._link.exchange(message)
+        except LinkError as error:
+            self.retire(str(error))
+            raise LinkError(str(self.fate), retry=error.retry) from error
+        except asyncio.CancelledError:
+            raise LinkError(str(self.fate)) from None  # by `watch`; the caller was not cancelled
+        self.heard_at = time.monotonic()
+        if isinstance(reply, Failed) and reply.trace:
+            log.error("A job failed in its worker:\n%s", reply.trace)
+            if reply.broken:
+                self.retire("its device no longer passes the self-check")
+        return reply
+
+
+def _take_note(turn: asyncio.Task[object]) -> None:
+    """A turn may fail after its caller has left, which asyncio would log as an oversight."""
+    with suppress(asyncio.CancelledError):
+        turn.exception()
