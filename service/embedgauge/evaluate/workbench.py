@@ -25,3 +25,5 @@ class Workbench:
     find_baseline: Callable[[str, str], bytes | None] = _no_baseline
     # Called with the device. A pool puts one here that spreads large batches over its workers.
     measure: Callable[[Batch, Request, str], Measurement] = engine.measure
+    # For other long work to call now and then. A pool raises from it to stop the job.
+    progress: Callable[[float], None] | None = None
