@@ -75,7 +75,7 @@ class Roster:
                     waiter.set_exception(NoWorkerError(reason))
 
     def _idle_workers(self) -> list[Worker]:
-        """The one heard from most lately comes last, and is taken first: it is surely not frozen."""
+        """The last heard from comes last and is taken first, as the least likely to be frozen."""
         idle = (worker for worker in self.ready_workers() if not worker.busy)
         return sorted(idle, key=lambda worker: worker.heard_at)
 

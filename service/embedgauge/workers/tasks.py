@@ -7,12 +7,13 @@ from typing import Any, Protocol
 import torch
 
 from embedgauge.batch import Batch
+from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import DeviceError, EmbedgaugeError
 from embedgauge.evaluate.run import run_job
 from embedgauge.evaluate.workbench import Workbench
 from embedgauge.scores import engine
-from embedgauge.scores.devices import self_check
 from embedgauge.scores.measurement import Measurement, Request
+from embedgauge.scores.selfcheck import self_check
 from embedgauge.workers.config import Setup
 from embedgauge.workers.messages import (
     FindBaseline,
@@ -52,8 +53,10 @@ class Tasks:
             device=setup.device,
             limits=config.limits,
             sensitivity=config.sensitivity,
+            models=ModelRepository(config.models),
             find_baseline=lambda encoder, dataset: front.ask(FindBaseline(encoder, dataset)),
             measure=self._measure,
+            progress=front.checkpoint,
         )
 
     def run(self, task: Task) -> object:
@@ -91,7 +94,7 @@ class Tasks:
             batch, request, device, shares=shares, progress=self._front.checkpoint
         )
 
-    def _sweep_together(self, batch: Batch, request: Request, count: int) -> list[Any]:
+    def _sweep_together(self, batch: Batch, request: Request, count: int) -> list[engine.Share]:
         shares = {}
         answer = self._front.ask(
             Split(self._front.pack((replace(batch, ids=None), request)), count)
@@ -102,7 +105,7 @@ class Tasks:
         shares |= {index: self._front.unpack(parcel) for index, parcel in answer.items()}
         return [shares[index] for index in range(count)]
 
-    def _sweep_share(self, batch: Batch, request: Request, index: int, count: int) -> object:
+    def _sweep_share(self, batch: Batch, request: Request, index: int, count: int) -> engine.Share:
         return engine.sweep_share(
             batch, request, self._bench.device, index, count, progress=self._front.checkpoint
         )
