@@ -14,12 +14,11 @@ from embedgauge.scores.devices import exact_products
 from embedgauge.scores.folds import Fold
 from embedgauge.scores.layout import Layout, Vectors
 from embedgauge.scores.measurement import Estimate, Measurement, Request
-from embedgauge.scores.precision import everyone, first_dtype, settle
+from embedgauge.scores.precision import first_dtype, settle
 from embedgauge.scores.ranks import WholeRows
 from embedgauge.scores.space import Space
-from embedgauge.scores.sweep import Progress, Readings, sweep
+from embedgauge.scores.sweep import Progress, Readings, merge, sweep
 from embedgauge.scores.terms import Definition, Facts
-from embedgauge.scores.tiles import share_of
 
 Share = Readings
 
@@ -50,16 +49,13 @@ def measure(
 ) -> Measurement:
     """Scores a batch.
 
-    `shares`, in order, stand in for the sweep. `queries`, shaped like the batch's vectors, do the
+    `shares` stand in for the sweep. `queries`, shaped like the batch's vectors, do the
     querying in their place; only ranking scores can be asked of them.
     """
     with exact_products(torch.device(device)):
         plan = _Plan(batch, request, torch.device(device), queries)
         space, dtype = plan.space, first_dtype(plan.space)
-        if shares:
-            readings = {fold: plan.join(fold, shares) for fold in plan.folds}
-        else:
-            readings = sweep(space, plan.folds, dtype, everyone(space, plan.folds), progress)
+        readings = merge(shares) if shares else sweep(space, plan.folds, dtype, progress=progress)
         return plan.conclude(Facts.of(space, readings, dtype), progress)
 
 
@@ -75,9 +71,8 @@ def sweep_share(
     """One of `count` equal parts of the sweep, for `measure` to join."""
     with exact_products(torch.device(device)):
         plan = _Plan(batch, request, torch.device(device), None)
-        share = share_of(plan.layout.size, index, count, whole_rows=plan.whole_rows)
-        anchors = everyone(plan.space, plan.folds)[share.start : share.stop]
-        return sweep(plan.space, plan.folds, first_dtype(plan.space), anchors, progress)
+        dtype = first_dtype(plan.space)
+        return sweep(plan.space, plan.folds, dtype, share=(index, count), progress=progress)
 
 
 class _Plan:
@@ -112,14 +107,6 @@ class _Plan:
         if self._with_neighbours:
             folds += retrieval.NEIGHBOUR_FOLDS
         return list(dict.fromkeys(folds))
-
-    @property
-    def whole_rows(self) -> bool:
-        return any(fold.whole_rows for fold in self.folds)
-
-    def join(self, fold: Fold, shares: Sequence[Share]) -> NDArray[np.float64]:
-        parts = [share[fold] for share in shares]
-        return np.concatenate(parts) if self.whole_rows else fold.merge(parts)
 
     def conclude(self, facts: Facts, progress: Progress | None) -> Measurement:
         facts, terms, ill_conditioned = settle(facts, self._definitions, progress)

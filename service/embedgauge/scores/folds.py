@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from embedgauge.scores.layout import Integers, Kin
 from embedgauge.scores.sorting import largest_in_rows
 from embedgauge.scores.space import Quantity, Space
+from embedgauge.scores.steps import Operation
 from embedgauge.scores.tiles import Tile
 
 # Stands for "no such pair". Unlike infinity it can be multiplied by a mask's zeros.
@@ -68,6 +69,8 @@ class Patch(NamedTuple):
 class Running(NamedTuple):
     add: Callable[[Patch], None]
     finish: Callable[[], torch.Tensor]
+    # Where a compiled kernel can stand in for `add`: what it is to do, and to which array.
+    simple: tuple[Operation, torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Fold(ABC):
     quantity: Quantity
     among: Among
     whole_rows: ClassVar[bool] = False
+
+    @property
+    def width(self) -> int:
+        """About how many numbers it keeps for each anchor."""
+        return 1
 
     @abstractmethod
     def start(self, stage: Stage) -> Running: ...
@@ -92,6 +100,10 @@ class Extremes(Fold):
 
     count: int = 1
     sign: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.count
 
     def start(self, stage: Stage) -> Running:
         best = stage.full(NOTHING[stage.dtype], self.count, dtype=stage.dtype)
@@ -110,7 +122,7 @@ class Extremes(Fold):
                 best[anchors] = largest_in_rows(rivals, self.count)
 
         if self.count == 1:
-            return Running(add_one, lambda: best)
+            return Running(add_one, lambda: best, ("max" if self.sign > 0 else "max_negated", best))
         return Running(add_many, lambda: best.sort(dim=1, descending=True).values)
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
@@ -151,7 +163,7 @@ class Sum(Fold):
             for anchors, axis in patch.sides():
                 total[anchors].add_(values.sum(axis))
 
-        return Running(add, lambda: total)
+        return Running(add, lambda: total, ("sum", total))
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
         return np.asarray(np.sum(shares, axis=0))
@@ -187,7 +199,7 @@ class LogSumExp(Fold):
             for anchors, axis in patch.sides():
                 total[anchors].add_(powers.sum(axis))
 
-        return Running(add, total.log2)
+        return Running(add, total.log2, ("sum_exp2", total))
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
         return np.asarray(np.logaddexp2.reduce(shares, axis=0))

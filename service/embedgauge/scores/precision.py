@@ -24,12 +24,6 @@ def first_dtype(space: Space) -> torch.dtype:
     return torch.float32 if quick else torch.float64
 
 
-def everyone(space: Space, folds: Collection[Fold]) -> range | Integers:
-    """All anchors, by the triangle if its symmetry can be used."""
-    symmetric = space.anchors is space.gallery and not any(fold.whole_rows for fold in folds)
-    return range(space.layout.size) if symmetric else np.arange(space.layout.size)
-
-
 def settle(
     facts: Facts, definitions: Mapping[str, Definition], progress: Progress | None
 ) -> tuple[Facts, dict[str, Terms], list[str]]:
@@ -83,9 +77,11 @@ def redo(
     space = facts.space
     # From half of the rows, the triangle is the shorter way.
     if 2 * len(anchors) > space.layout.size:
-        readings = sweep(space, folds, torch.float64, everyone(space, folds), progress)
+        readings = sweep(space, folds, torch.float64, progress=progress)
         return facts.redone(np.arange(space.layout.size), readings)
-    return facts.redone(anchors, sweep(space, folds, torch.float64, anchors, progress))
+    return facts.redone(
+        anchors, sweep(space, folds, torch.float64, anchors=anchors, progress=progress)
+    )
 
 
 def _ill_conditioned(facts: Facts, terms: Terms) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.scores.devices import upload
+from embedgauge.scores.devices import row_chunks, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Running, Stage
 from embedgauge.scores.layout import Kin
 from embedgauge.scores.sorting import sort_rows
@@ -41,7 +41,8 @@ class WholeRows(Fold):
         return Running(panel.add, lambda: panel.result)
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
-        raise TypeError("whole rows are shared out by anchor, never by pair")
+        # Each anchor belongs to one share, and is 0 in the others.
+        return np.asarray(np.sum(shares, axis=0))
 
 
 class _Panel:
@@ -66,7 +67,9 @@ class _Panel:
         squares = self._buffer[:height]
         torch.mul(patch.values, -2, out=squares[:, patch.tile.columns])
         if patch.tile.columns.stop == size:
-            self._reduce(patch.tile.rows, squares)
+            anchors = range(patch.tile.rows.start, patch.tile.rows.stop)
+            for chunk in row_chunks(squares):
+                self._reduce(slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
 
     def _reduce(self, rows: slice, squares: torch.Tensor) -> None:
         anchors = self._anchors[rows, None]

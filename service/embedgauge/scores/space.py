@@ -36,9 +36,8 @@ Quantity = Logits | Closeness
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """A quantity is factor · gain[a] · gain[b] · (product[a, b] + shift[a] + shift[b])."""
+    """A quantity is gain[a] · gain[b] · (product[a, b] + shift[a] + shift[b])."""
 
-    factor: float = 1.0
     shift: Floats | None = None
     gain: Floats | None = None
 
@@ -66,14 +65,14 @@ class Cloud:
     def form(self, quantity: Quantity) -> Form:
         if isinstance(quantity, Closeness):
             return Form(shift=-(self.radii**2) / 2)
-        factor = 1 / (quantity.temperature * math.log(2))
+        gain = np.full_like(self.lengths, 1 / math.sqrt(quantity.temperature * math.log(2)))
         if quantity.similarity == "dot":
             # The centre's own square is left out: no softmax sees a constant.
-            return Form(factor, None if self._centre is None else self._along_centre)
-        gain = np.divide(1, self.lengths, out=np.zeros_like(self.lengths), where=self.lengths > 0)
+            return Form(None if self._centre is None else self._along_centre, gain)
+        gain /= np.where(self.lengths > 0, self.lengths, np.inf)
         if self._centre is None:
-            return Form(factor, None, gain)
-        return Form(factor, self._along_centre + float(self._centre.square().sum()) / 2, gain)
+            return Form(None, gain)
+        return Form(self._along_centre + float(self._centre.square().sum()) / 2, gain)
 
     def magnitudes(self, quantity: Quantity) -> Floats:
         """For each anchor, a bound on the terms that make up the quantity, and so on its value."""
@@ -84,12 +83,12 @@ class Cloud:
         if form.shift is not None:
             shift = np.abs(form.shift) * gain
             terms += shift * gain.max() + gain * shift.max()
-        return form.factor * terms
+        return terms
 
     def with_itself(self, quantity: Quantity) -> Floats:
         form = self.form(quantity)
         product = self.radii**2 + (0 if form.shift is None else 2 * form.shift)
-        return form.factor * product * (1 if form.gain is None else form.gain**2)
+        return product * (1 if form.gain is None else form.gain**2)
 
     def _exact(self, rows: slice) -> torch.Tensor:
         chunk = self._vectors.exact(self._order[rows])

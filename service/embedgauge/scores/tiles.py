@@ -11,7 +11,8 @@ from embedgauge.scores.layout import Integers, Kin, Layout
 
 # About as many tile-sized buffers as are alive at once, masks and sorting included.
 _BUFFERS = 16
-_CPU_PANEL_PAIRS = 1 << 23
+_CPU_TILE = 256, 1024
+_CPU_PANEL_PAIRS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,14 @@ class TileShape:
     columns: int
 
     @classmethod
-    def for_device(cls, device: torch.device, size: int, *, whole_rows: bool) -> "TileShape":
+    def for_device(
+        cls, device: torch.device, size: int, lanes: int, *, whole_rows: bool
+    ) -> "TileShape":
         """With `whole_rows`, the distances from a tile's rows to all `size` vectors are kept."""
         if device.type != "cuda":
-            return cls(max(1, min(512, _CPU_PANEL_PAIRS // size)) if whole_rows else 512, 1024)
+            rows, columns = _CPU_TILE
+            fitting = max(1, _CPU_PANEL_PAIRS // (size * lanes))
+            return cls(min(rows, fitting) if whole_rows else rows, columns)
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return cls.within(torch.cuda.mem_get_info(device)[0] + unused, size, whole_rows=whole_rows)
 
@@ -74,19 +79,27 @@ def triangle(layout: Layout, shape: TileShape, anchors: range) -> Iterator[Tile]
         start = stop
 
 
-def panels(layout: Layout, shape: TileShape, anchors: Integers) -> Iterator[Tile]:
-    """Each of `anchors`, which ascend, against every vector, from left to right."""
-    for rows in _pieces([0, len(anchors)], shape.rows):
+def panels(layout: Layout, shape: TileShape, anchors: Integers, part: range) -> Iterator[Tile]:
+    """That part of `anchors`, which ascend, against every vector, from left to right."""
+    for rows in _pieces([part.start, part.stop], shape.rows):
         ends = int(anchors[rows.start]), int(anchors[rows.stop - 1])
         kindred = layout.span(Kin.PEER, ends[0]).start, layout.span(Kin.PEER, ends[1]).stop
         for columns in _pieces([0, *kindred, layout.size], shape.columns):
             yield Tile(rows, columns, *_kinship(layout, ends, columns), mirrored=False)
 
 
-def share_of(size: int, index: int, count: int, *, whole_rows: bool) -> range:
+def share_of(size: int, index: int, count: int, symmetric: bool) -> range:
     """The anchors of one of `count` equal shares of the work."""
-    done = (part / count for part in (index, index + 1))
-    return range(*(round(size * (f if whole_rows else 1 - math.sqrt(1 - f))) for f in done))
+
+    def start(share: int) -> int:
+        if not symmetric:
+            return size * share // count
+        # The tiles on the diagonal reach this far below it, and widen the triangle.
+        overhang = _CPU_TILE[0] / 2
+        area_left = ((size + overhang) ** 2 - overhang**2) * (1 - share / count)
+        return size - round(math.sqrt(area_left + overhang**2) - overhang)
+
+    return range(start(index), start(index + 1))
 
 
 def _pieces(cuts: list[int], longest: int) -> Iterator[slice]:

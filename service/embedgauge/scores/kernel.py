@@ -1,0 +1,178 @@
+"""A tile's simple folds, compiled into one pass of SIMD code for this CPU.
+
+Torch reads a tile once for every operation, some twenty times for the default panel, which costs
+as much as the product. LLVM compiles a kernel in a few hundredths of a second, on first use.
+"""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from embedgauge.scores.steps import Operand, Step
+
+# (table of arrays, product, first row, end of rows, first column, end of columns)
+Kernel = Callable[[Any, int, int, int, int, int], None]
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)
+_INDEX, _POINTER, _DOUBLE = ir.IntType(64), ir.PointerType(), ir.DoubleType()
+_VECTOR_BITS = 256
+_LLVM_LOCK = threading.Lock()
+
+
+@cache
+def compile_kernel(steps: tuple[Step, ...], bits: int, mirrored: bool) -> Kernel:
+    source = str(_Writer(steps, bits, mirrored).module)
+    with _LLVM_LOCK:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_default_triple().create_target_machine(
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
+        )
+        module = llvm.parse_assembly(source)
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        engine = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        kernel: Any = _SIGNATURE(engine.get_function_address("fold"))
+    # The engine owns the machine code.
+    kernel.engine = engine
+    return kernel  # type: ignore[no-any-return]
+
+
+class _Writer:
+    """Writes the kernel: for each row, a loop over whole vectors of columns, then over the rest."""
+
+    def __init__(self, steps: tuple[Step, ...], bits: int, mirrored: bool) -> None:
+        self.module = ir.Module()
+        self._steps, self._bits, self._mirrored = steps, bits, mirrored
+        self._real = ir.FloatType() if bits == 32 else _DOUBLE
+        signature = ir.FunctionType(ir.VoidType(), [_POINTER] * 2 + [_INDEX] * 4)
+        function = ir.Function(self.module, signature, "fold")
+        table, product, top, bottom, left, right = function.args
+        self._code = code = ir.IRBuilder(function.append_basic_block())
+        self._arrays = {
+            slot: self._load(table, _INDEX(slot), _POINTER) for step in steps for slot in step.slots
+        }
+        width, lanes = code.sub(right, left), _VECTOR_BITS // bits
+        rest = code.sub(right, code.urem(width, _INDEX(lanes)))
+        with self._loop(top, bottom, 1) as row:
+            offset = code.sub(code.mul(code.sub(row, top), width), left)
+            products = code.gep(product, [offset], source_etype=self._real)
+            self._fold_row(products, row, left, rest, lanes)
+            self._fold_row(products, row, rest, right, 1)
+        code.ret_void()
+
+    def _fold_row(self, products: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
+        code = self._code
+        totals = [self._variable(self._neutral(step, lanes)) for step in self._steps]
+        of_row = {
+            operand.rows: self._spread(
+                self._load(self._arrays[operand.rows], row, self._real), lanes
+            )
+            for step in self._steps
+            for operand in step.operands
+        }
+        with self._loop(start, stop, lanes) as column:
+
+            @cache
+            def apply(value: Any, operation: Any, operand: Operand) -> Any:
+                return operation(operation(value, of_column(operand)), of_row[operand.rows])
+
+            @cache
+            def of_column(operand: Operand) -> Any:
+                return self._load(self._arrays[operand.columns], column, product.type)
+
+            product = self._load(products, column, ir.VectorType(self._real, lanes))
+            for step, total in zip(self._steps, totals, strict=True):
+                value = apply(product, code.fadd, step.shift) if step.shift else product
+                value = apply(value, code.fmul, step.gain) if step.gain else value
+                value = self._prepare(step, value)
+                for groups, relation in ((step.unless_same, "=="), (step.unless_other, "!=")):
+                    if groups:
+                        skip = code.fcmp_ordered(relation, of_row[groups.rows], of_column(groups))
+                        value = code.select(skip, self._neutral(step, lanes), value)
+                code.store(self._combine(step, code.load(total), value), total)
+                if self._mirrored:
+                    self._update(step, column, value)
+        for step, total in zip(self._steps, totals, strict=True):
+            found = code.load(total)
+            for lane in range(lanes):
+                self._update(step, row, code.shuffle_vector(found, found, _picks([lane])))
+
+    def _prepare(self, step: Step, value: Any) -> Any:
+        if step.operation in ("max", "max_negated"):
+            return value if step.operation == "max" else self._code.fneg(value)
+        value = self._exp2(value) if step.operation == "sum_exp2" else value
+        # Sums are kept in float64: in float32, equal terms would round the same way every time.
+        return self._code.fpext(value, ir.VectorType(_DOUBLE, value.type.count))
+
+    def _combine(self, step: Step, these: Any, those: Any) -> Any:
+        if step.is_sum:
+            return self._code.fadd(these, those)
+        return self._code.select(self._code.fcmp_ordered(">", these, those), these, those)
+
+    def _neutral(self, step: Step, lanes: int) -> Any:
+        kind, value = (_DOUBLE, 0.0) if step.is_sum else (self._real, -math.inf)
+        return ir.VectorType(kind, lanes)([value] * lanes)
+
+    def _update(self, step: Step, anchor: Any, value: Any) -> None:
+        place = self._code.gep(self._arrays[step.state], [anchor], source_etype=value.type.element)
+        stored = self._code.load(place, typ=value.type, align=1)
+        self._code.store(self._combine(step, stored, value), place, align=1)
+
+    def _exp2(self, x: Any) -> Any:
+        """2^x as 2^whole · 2^fraction, for an x that keeps it a normal number."""
+        code, lanes = self._code, x.type.count
+        mantissa_bits, degree = (23, 7) if self._bits == 32 else (52, 13)
+        integers = ir.VectorType(ir.IntType(self._bits), lanes)
+        # Adding this rounds x to a whole number, and leaves that in the lowest bits.
+        rounder = x.type([1.5 * 2**mantissa_bits] * lanes)
+        rounded = code.fadd(x, rounder)
+        fraction = code.fsub(x, code.fsub(rounded, rounder))
+        series = [x.type([math.log(2) ** n / math.factorial(n)] * lanes) for n in range(degree + 1)]
+        power = series.pop()
+        while series:
+            scaled = code.fmul(power, fraction, flags=["contract"])
+            power = code.fadd(scaled, series.pop(), flags=["contract"])
+        exponent = code.shl(code.bitcast(rounded, integers), integers([mantissa_bits] * lanes))
+        return code.bitcast(code.add(code.bitcast(power, integers), exponent), x.type)
+
+    def _load(self, array: Any, index: Any, kind: Any) -> Any:
+        place = self._code.gep(array, [index], source_etype=getattr(kind, "element", kind))
+        return self._code.load(place, typ=kind, align=1)
+
+    def _spread(self, scalar: Any, lanes: int) -> Any:
+        single = self._code.bitcast(scalar, ir.VectorType(scalar.type, 1))
+        return self._code.shuffle_vector(single, single, _picks([0] * lanes))
+
+    def _variable(self, initial: Any) -> Any:
+        with self._code.goto_entry_block():
+            variable = self._code.alloca(initial.type)
+        self._code.store(initial, variable)
+        return variable
+
+    @contextmanager
+    def _loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
+        code, counter = self._code, self._variable(start)
+        test, body, after = (code.append_basic_block() for _ in range(3))
+        code.branch(test)
+        code.position_at_end(test)
+        index = code.load(counter)
+        code.cbranch(code.icmp_signed("<", index, stop), body, after)
+        code.position_at_end(body)
+        yield index
+        code.store(code.add(index, _INDEX(step)), counter)
+        code.branch(test)
+        code.position_at_end(after)
+
+
+def _picks(lanes: list[int]) -> Any:
+    return ir.VectorType(ir.IntType(32), len(lanes))(lanes)
