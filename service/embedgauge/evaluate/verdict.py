@@ -4,6 +4,7 @@ import torch
 
 from embedgauge.batch import Batch
 from embedgauge.evaluate.baseline_format import Baseline
+from embedgauge.evaluate.sensitivity import Sensitivity
 from embedgauge.evaluate.verdict_evidence import Findings, count_anchors, weigh
 from embedgauge.evaluate.verdict_match import Match, match_classes, sample_rows
 from embedgauge.evaluate.workbench import Workbench
@@ -20,30 +21,24 @@ _WIDEST_BAND = 0.15
 
 
 def judge(batch: Batch, payload: bytes, collapsed: bool, bench: Workbench) -> Verdict:
-    """`collapsed` is the engine's finding. Nothing else of the request's options counts."""
-    baseline = Baseline.decode(payload)
-    with exact_products(torch.device(bench.device)):
-        match, sample = match_classes(batch, baseline), sample_rows(batch, baseline)
+    """`collapsed` is the engine's finding. None of the request's options counts."""
+    baseline, device = Baseline.decode(payload), torch.device(bench.device)
+    match, sample = match_classes(batch, baseline), sample_rows(batch, baseline)
+    if sample.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+        collapsed = collapsed or has_collapsed(sample.points, baseline.extent)
+    obstacle = _find_obstacle(batch, match, baseline)
+    with exact_products(device):
         move = _find_move(batch, sample, match, baseline, bench)
-        if sample.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
-            collapsed = collapsed or has_collapsed(sample.points, baseline.extent)
-        reason = _find_obstacle(batch, match, baseline)
-        findings = weigh(match, bench) if match and not reason else Findings([], [])
+        findings = weigh(match, bench.sensitivity, device) if match and not obstacle else None
 
     status: Status
-    accuracy = findings.evidence[0] if findings.evidence else None
     if collapsed:
-        status, summary = "degraded", "The encoder has collapsed: its vectors are nearly all alike"
-    elif accuracy and accuracy.observed < accuracy.low:
-        status, summary = "degraded", f"Worse than the baseline: {_describe(accuracy)}"
-    elif accuracy and accuracy.expected - accuracy.low <= _widest_band(bench):
-        standing = "Better than" if accuracy.observed > accuracy.high else "As good as"
-        status, summary = "ok", f"{standing} the baseline: {_describe(accuracy)}"
+        status, text = "degraded", "The encoder has collapsed: its vectors are nearly all alike"
+    elif findings:
+        status, text = _conclude(findings, bench.sensitivity)
     else:
-        reason = reason or (
-            "the batch or its baseline is too small to show even a large fall; send more rows"
-        )
-        status, summary = "inconclusive", f"Cannot tell: {reason.partition(';')[0]}"
+        status, text = "inconclusive", str(obstacle)
+    summary = f"Cannot tell: {text.partition(';')[0]}" if status == "inconclusive" else text
     if move and not collapsed:
         summary += f"; {move}, so indexes built on the baseline's vectors need rebuilding"
     return Verdict(
@@ -51,21 +46,33 @@ def judge(batch: Batch, payload: bytes, collapsed: bool, bench: Workbench) -> Ve
         moved=move is not None,
         collapsed=collapsed,
         summary=f"{summary}.",
-        reason=reason if status == "inconclusive" else None,
-        judged_rows=match.batch.rows if match and accuracy else None,
-        evidence=findings.evidence,
-        fallen_classes=findings.fallen_classes,
+        reason=text if status == "inconclusive" else None,
+        judged_rows=match.batch.rows if match and findings else None,
+        evidence=findings.evidence if findings else [],
+        fallen_classes=findings.fallen_classes if findings else [],
     )
 
 
-def _widest_band(bench: Workbench) -> float:
-    return _WIDEST_BAND + bench.sensitivity.smallest_drop
+def _conclude(findings: Findings, sensitivity: Sensitivity) -> tuple[Status, str]:
+    """The status, with its summary, or with the reason where it is inconclusive."""
+    triplet = findings.triplet
+    fall = triplet.expected - triplet.observed
+    below = [each for each in (triplet, findings.shortlist) if each.observed < each.low]
+    if below and fall > sensitivity.smallest_drop:
+        return "degraded", f"Worse than the baseline: {_describe(below[0])}"
+    if triplet.expected - triplet.low > _WIDEST_BAND + sensitivity.smallest_drop:
+        return "inconclusive", (
+            "the batch or its baseline is too small to show even a large fall; "
+            "send more rows, of more classes"
+        )
+    standing = "Better than" if triplet.observed > triplet.high else "In line with"
+    return "ok", f"{standing} the baseline: {_describe(triplet)}"
 
 
-def _describe(accuracy: Evidence) -> str:
+def _describe(evidence: Evidence) -> str:
     return (
-        f"triplet accuracy is {accuracy.observed:.3f} where {accuracy.expected:.3f} was expected "
-        f"({accuracy.low:.3f} to {accuracy.high:.3f})"
+        f"{evidence.score.replace('_', ' ')} is {evidence.observed:.3f} where "
+        f"{evidence.expected:.3f} was expected ({evidence.low:.3f} to {evidence.high:.3f})"
     )
 
 

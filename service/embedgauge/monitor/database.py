@@ -41,15 +41,12 @@ _EXPLANATIONS = {
 
 
 class Database:
-    """Opens on first use, serves any thread, and pickles as its path."""
+    """Opens on first use, and serves any thread."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._turn = threading.Lock()
-
-    def __reduce__(self) -> tuple[type["Database"], tuple[Path]]:
-        return Database, (self.path,)
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:

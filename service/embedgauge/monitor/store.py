@@ -4,8 +4,9 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 from platformdirs import user_data_path
@@ -20,6 +21,8 @@ MAX_BASELINES = 1_000
 MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
+_CACHED_BASELINES = 4
+_ONE_BASELINE = "baselines WHERE encoder = ? AND dataset = ?"
 
 # Encoder, version and dataset.
 SeriesKey = tuple[str, str, str]
@@ -43,6 +46,10 @@ class Store:
     def __init__(self, folder: Path | str | None = None) -> None:
         self.folder = Path(folder or default_folder()).expanduser().absolute()
         self._database = Database(self.folder / "state.sqlite3")
+        self._read_baseline = lru_cache(_CACHED_BASELINES)(self._read_payload)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
+        return type(self), (self.folder,)
 
     def __enter__(self) -> Self:
         return self
@@ -81,10 +88,9 @@ class Store:
             _check_count(connection, "baselines", MAX_BASELINES)
 
     def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
-        rows = self._select(
-            "checksum, payload FROM baselines WHERE encoder = ? AND dataset = ?", encoder, dataset
-        )
-        return self._intact(*rows[0]) if rows else None
+        """Sees other processes' changes at once, but reads an unchanged payload only once."""
+        rows = self._select(f"info, checksum FROM {_ONE_BASELINE}", encoder, dataset)
+        return self._read_baseline(encoder, dataset, edition=rows[0]) if rows else None
 
     def list_baselines(self) -> list[BaselineInfo]:
         rows = self._select("info FROM baselines ORDER BY encoder, dataset")
@@ -94,7 +100,7 @@ class Store:
             raise self._database.error() from error
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
-        if not self._delete("baselines WHERE encoder = ? AND dataset = ?", [(encoder, dataset)]):
+        if not self._delete(_ONE_BASELINE, [(encoder, dataset)]):
             raise NotFoundError(
                 f"the encoder {quote(encoder)} has no baseline for the dataset {quote(dataset)}"
             )
@@ -133,7 +139,12 @@ class Store:
         """Whether there was one."""
         return self._delete("probe_references WHERE name = ?", [(name,)]) > 0
 
-    def _select(self, query: str, *values: str) -> list[sqlite3.Row]:
+    def _read_payload(self, encoder: str, dataset: str, edition: object) -> bytes | None:
+        """`edition` only keys the cache."""
+        rows = self._select(f"checksum, payload FROM {_ONE_BASELINE}", encoder, dataset)
+        return self._intact(*rows[0]) if rows else None
+
+    def _select(self, query: str, *values: str) -> list[tuple[Any, ...]]:
         with self._database.reading() as connection:
             return connection.execute(f"SELECT {query}", values).fetchall()
 

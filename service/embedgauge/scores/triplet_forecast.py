@@ -1,6 +1,6 @@
-"""The share of wrong triplets to expect of a batch, and its variance, from the baseline alone.
+"""The error rates to expect of a batch, and their variance, from the baseline alone.
 
-That share is a U-statistic. By Hoeffding's decomposition its variance has one part from single
+Each rate is a U-statistic. By Hoeffding's decomposition its variance has one part from single
 rows, each of which acts as anchor, positive and negative at once, and one from pairs of rows in a
 class, which matters where classes have few rows. Both are estimated class by class, and then
 scaled to the batch's counts and to the baseline's.
@@ -14,7 +14,8 @@ import torch
 from embedgauge.scores.error_rate import ErrorRate
 from embedgauge.scores.layout import Floats, Integers
 from embedgauge.scores.strata import Strata
-from embedgauge.scores.triplet_trials import Trials, anchor_shares, run_trials
+from embedgauge.scores.triplet_ranks import SHORTLIST
+from embedgauge.scores.triplet_trials import Trials, anchor_shares, most_of_others, run_trials
 
 # Fewer rows cannot tell a row's effect from a pair's.
 _ROWS_TO_DECOMPOSE = 4
@@ -26,9 +27,17 @@ class Forecast:
     class_errors: Floats
 
 
-def forecast(baseline: Strata, mix: Integers, device: torch.device) -> Forecast:
-    """`mix` counts the batch's rows in each class of `baseline`."""
-    trials = run_trials(baseline, mix, device)
+def forecast(baseline: Strata, mix: Integers, device: torch.device) -> tuple[Forecast, Forecast]:
+    """Of the triplet error and the shortlist error. `mix` counts the batch's rows in each class."""
+    triplet, shortlist = run_trials(baseline, mix, device)
+    harm = _harm_of_wrong_labels(mix)
+    return (
+        _extrapolate(triplet, baseline, mix, harm / 2),
+        _extrapolate(shortlist, baseline, mix, harm * (1 - 1 / SHORTLIST)),
+    )
+
+
+def _extrapolate(trials: Trials, baseline: Strata, mix: Integers, harm: Floats) -> Forecast:
     shares, classes, size = anchor_shares(mix), trials.classes, trials.filled.sum(axis=1)
     part_of_class = size / baseline.counts[classes]
     group_errors = trials.pair_errors.sum(axis=(1, 2)) / (size * (size - 1))
@@ -42,7 +51,6 @@ def forecast(baseline: Strata, mix: Integers, device: torch.device) -> Forecast:
     in_baseline = part_of_class**2 @ (n**2 * of_row / size + of_pair / (size * (size - 1)))
 
     # A baseline may by luck hold no bad row, so one on a wrong label is added to what it shows.
-    harm = _harm_of_wrong_labels(mix)
     unseen = (harm**2 / baseline.counts).sum() / harm.sum() ** 2
     mean = expected + unseen * harm.sum()
     batch_lump = (in_batch + unseen * (harm**2 / mix).sum()) / mean
@@ -61,7 +69,7 @@ def _components(
     filled, size = trials.filled, trials.filled.sum(axis=1)
     paired = filled[:, :, None] & filled[:, None, :] & ~np.eye(filled.shape[1], dtype=bool)
     errors = (trials.pair_errors + trials.pair_errors.mT) / 2
-    negatives = trials.negative_errors * filled
+    negatives = trials.negative_errors
 
     enough = np.maximum(size, _ROWS_TO_DECOMPOSE)
     centred = (errors - group_errors[:, None, None]) * paired
@@ -81,13 +89,10 @@ def _components(
 
 
 def _harm_of_wrong_labels(mix: Integers) -> Floats:
-    """How the error rate grows with the share of each class's rows that belong to another class.
+    """The share of triplets that each class's rows would leave to chance, were they of another.
 
-    Such a row gets half of its triplets wrong as an anchor, half as a positive, and half as a
-    negative of the class that it belongs to, taken to be the one where that hurts most.
+    They do so as anchors, as positives, and as negatives of the class that they belong to, taken
+    to be the one where that hurts most.
     """
     shares = anchor_shares(mix)
-    exposure = shares / (mix.sum() - mix)
-    second, most = np.sort(exposure)[-2:]
-    harm: Floats = shares + mix * np.where(exposure == most, second, most) / 2
-    return harm
+    return 2 * shares + mix * most_of_others(shares / (mix.sum() - mix))

@@ -1,6 +1,6 @@
 """A sample of the baseline's triplets, weighted so that they stand for a batch's class mix.
 
-Every row meets the positives of one small group and the negatives of one block, both drawn at
+Every row meets the positives of one small group and the negatives of one panel, both drawn at
 random, so the cost grows with the rows and not with their square.
 """
 
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from embedgauge.scores.devices import upload
 from embedgauge.scores.layout import Floats, Integers
+from embedgauge.scores.points import Points
 from embedgauge.scores.strata import Strata, places, shuffled
+from embedgauge.scores.triplet_ranks import SHORTLIST
 
 _GROUP_ROWS = 12
-_BLOCK_ROWS = 128
+_PANEL_ROWS = 96
 _MOST_PASSES = 4
 _VALUES_AT_ONCE = 1 << 18
-# Distances that differ by less than this share of the squared lengths are a tie.
-_FLOAT64_NOISE = 2.0**-46
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,6 @@ class Trials:
 
     classes: Integers
     filled: NDArray[np.bool_]
-    # The share of a batch's negatives that are no farther from the anchor than the positive.
     pair_errors: Floats
     # What one batch row like this one adds to the batch's error rate by being a negative.
     negative_errors: Floats
@@ -41,26 +40,34 @@ def anchor_shares(mix: Integers) -> Floats:
     return shares
 
 
-def run_trials(baseline: Strata, mix: Integers, device: torch.device) -> Trials:
-    """`mix` counts the batch's rows in each of the baseline's classes, which have two or more."""
+def most_of_others(values: Floats) -> Floats:
+    """For each class, the largest value that another class has."""
+    second, most = np.sort(values)[-2:]
+    return np.where(values == most, second, most)
+
+
+def run_trials(baseline: Strata, mix: Integers, device: torch.device) -> list[Trials]:
+    """For the triplet error, then the shortlist error. Each class has two rows or more."""
     groups = _Groups(baseline)
-    partitions = baseline.vectors.shape[1]
-    passes = min(partitions, _MOST_PASSES)
-    first_partition = np.random.default_rng(1).integers(partitions, size=baseline.rows)
-    pairs, negatives = np.zeros(groups.members[groups.of_row].shape), np.zeros(baseline.rows)
+    rows, partitions, _ = baseline.vectors.shape
+    first_partition = np.random.default_rng(1).integers(partitions, size=rows)
+    vectors, passes = upload(baseline.vectors, device), []
     # A row's partitions take turns to stand for it, so that it never meets itself.
-    for turn in range(passes):
-        chosen = (first_partition + turn) % partitions
-        points = (
-            baseline.points if partitions == 1 else baseline.vectors[range(len(chosen)), chosen]
+    for turn in range(min(partitions, _MOST_PASSES)):
+        chosen = np.arange(rows) * partitions + (first_partition + turn) % partitions
+        points = Points(vectors.flatten(0, 1).index_select(0, upload(chosen, device)))
+        passes.append(_meet_negatives(points, groups, baseline, mix))
+    pairs, negatives = (np.mean(arrays, axis=0) for arrays in zip(*passes, strict=True))
+    members, filled = groups.members, groups.filled
+    return [
+        Trials(
+            classes=baseline.classes[members[:, 0]],
+            filled=filled,
+            pair_errors=pairs[members, kind] * filled[:, :, None],
+            negative_errors=negatives[kind, members] * filled,
         )
-        errors = _count_errors(upload(points, device), baseline, groups, mix)
-        pairs += errors[0] / passes
-        negatives += errors[1] / passes
-    members = groups.members
-    return Trials(
-        baseline.classes[members[:, 0]], groups.filled, pairs[members], negatives[members]
-    )
+        for kind in range(2)
+    ]
 
 
 class _Groups:
@@ -74,50 +81,65 @@ class _Groups:
         members[self.of_row, self.slot] = np.arange(baseline.rows)
         self.filled = members >= 0
         self.members = np.where(self.filled, members, members[:, :1])
+        self.positives = self.filled.sum(axis=1)[self.of_row] - 1
+
+    def distances(self, points: Points) -> torch.Tensor:
+        """From each row to each slot of its group; minus infinity where that is no positive."""
+        device, slots = points.values.device, self.members.shape[1]
+        step = max(1, _VALUES_AT_ONCE // (slots * points.values.shape[1]))
+        chunks = upload(self.members, device).split(step)
+        within = torch.cat([points.distances(chunk, chunk, positive=True) for chunk in chunks])
+        positive = self.filled[:, None, :] & ~np.eye(slots, dtype=bool)
+        within.masked_fill_(upload(~positive, device), -torch.inf)
+        return within[upload(self.of_row, device), upload(self.slot, device)]
 
 
-def _count_errors(
-    points: torch.Tensor, baseline: Strata, groups: _Groups, mix: Integers
+def _meet_negatives(
+    points: Points, groups: _Groups, baseline: Strata, mix: Integers
 ) -> tuple[Floats, Floats]:
-    rows, device = baseline.rows, points.device
-    blocks = np.array_split(shuffled(rows), -(-rows // _BLOCK_ROWS))
-    chance_to_meet = sum(len(block) * (len(block) - 1) for block in blocks) / (rows * (rows - 1))
+    """Errors of anchors with their positives, (rows, 2, slots), and of negatives, (2, rows)."""
+    rows, classes, device = baseline.rows, baseline.classes, points.values.device
+    blocks = np.array_split(shuffled(rows), -(-rows // _PANEL_ROWS))
+    # A negative's weight for an anchor is the batch rows that it stands for, over all negatives.
+    stands_for, per_negative = mix / baseline.counts, 1 / (mix.sum() - mix)
+    # A row sits on panels in proportion to its weight, so that no single meeting counts for much.
+    seats = np.rint(_PANEL_ROWS * len(blocks) * stands_for * most_of_others(per_negative))
+    seats = seats.clip(1, len(blocks))[classes]
+    first_seat = np.random.default_rng(2).integers(len(blocks), size=rows)
 
-    def by_row(by_class: Floats) -> torch.Tensor:
-        return upload(by_class[baseline.classes].astype(np.float32), device)
+    def by_row(values: Floats) -> torch.Tensor:
+        return upload(values.astype(np.float32), device)
 
-    per_negative = by_row(1 / (mix.sum() - mix) / chance_to_meet)
-    as_negative = by_row(mix / baseline.counts)
-    as_anchor = by_row(anchor_shares(mix) / baseline.counts)
-    per_positive = upload(1 / (groups.filled.sum(1, dtype=np.float32) - 1)[groups.of_row], device)
-    classes = upload(baseline.classes, device)
-    to_positives = _positive_distances(points, groups)
-    pairs, negatives = per_negative.new_empty(to_positives.shape), torch.empty_like(per_negative)
-    for block in (upload(block, device) for block in blocks):
-        to_others = _distances(points[block][None], -_FLOAT64_NOISE)[0]
-        to_others.masked_fill_(classes[block, None] == classes[block], torch.inf)
-        # Anchor by positive by negative.
-        wrong = per_negative.new_empty(len(block), to_positives.shape[1], len(block))
-        torch.le(to_others[:, None], to_positives[block, :, None], out=wrong)
-        pairs[block] = (wrong @ as_negative[block]) * per_negative[block, None]
-        negatives[block] = (as_anchor * per_positive * per_negative)[block] @ wrong.sum(dim=1)
+    weight, per_anchor = by_row(stands_for[classes]), by_row(per_negative[classes])
+    boost, codes = by_row(len(blocks) / seats), upload(classes, device)
+    per_pair = by_row(
+        (anchor_shares(mix) * per_negative / baseline.counts)[classes] / groups.positives
+    )
+    to_positives = groups.distances(points)
+    pairs, negatives = weight.new_empty(rows, 2, to_positives.shape[1]), weight.new_zeros(2, rows)
+    for turn, block in enumerate(blocks):
+        anchors = upload(block, device)
+        panel = upload(np.flatnonzero((turn - first_seat) % len(blocks) < seats), device)
+        to_panel = points.distances(anchors, panel, positive=False)
+        to_panel.masked_fill_(codes[anchors, None] == codes[panel], torch.inf)
+        wrong = weight.new_empty(len(anchors), to_positives.shape[1], len(panel))
+        torch.le(to_panel[:, None], to_positives[anchors, :, None], out=wrong)
+        errors = _estimate(wrong, per_anchor[anchors, None] * weight[panel], boost[panel])
+        pairs[anchors] = errors
+        slopes = torch.stack([torch.ones_like(errors[:, 0]), SHORTLIST * (1 - errors[:, 1])])
+        slopes *= per_pair[anchors, None]
+        negatives[:, panel] += slopes.flatten(1) @ wrong.flatten(0, 1) * boost[panel]
     return pairs.double().numpy(force=True), negatives.double().numpy(force=True)
 
 
-def _positive_distances(points: torch.Tensor, groups: _Groups) -> torch.Tensor:
-    """From each row to each slot of its group; minus infinity, never wrong, where no positive."""
-    device, slots = points.device, groups.members.shape[1]
-    step = max(1, _VALUES_AT_ONCE // (slots * points.shape[1]))
-    chunks = upload(groups.members, device).split(step)
-    within = torch.cat([_distances(points[chunk], _FLOAT64_NOISE) for chunk in chunks])
-    positives = groups.filled[:, None, :] & ~np.eye(slots, dtype=bool)
-    within.masked_fill_(upload(~positives, device), -torch.inf)
-    return within[upload(groups.of_row, device), upload(groups.slot, device)]
+def _estimate(wrong: torch.Tensor, weights: torch.Tensor, boost: torch.Tensor) -> torch.Tensor:
+    """Both errors against all of the baseline's negatives, without bias, from one panel.
 
-
-def _distances(sets: torch.Tensor, slack: float) -> torch.Tensor:
-    """Squared, within each set. The slack leans a tie towards the negative, as the score does."""
-    exact = sets.double()
-    products = exact @ exact.mT
-    squares = products.diagonal(dim1=1, dim2=2) * (1 + slack)
-    return products.mul_(-2).add_(squares[:, :, None]).add_(squares[:, None, :])
+    `wrong` is (anchors, positives, panel), and `boost` is one over a negative's chance to sit on
+    this panel. The triplet error is a sum over negatives, and one minus the shortlist error a
+    product; seats are drawn independently, so each term, or factor, can be corrected alone.
+    """
+    factors = torch.expm1(-SHORTLIST * weights).mul_(boost).clamp_(min=-0.999).log1p_()
+    errors = torch.stack([weights * boost, factors], dim=1) @ wrong.mT
+    errors[:, 1].expm1_().neg_()
+    return errors

@@ -37,7 +37,7 @@ class Verdict(Reply):
     judged_rows: int | None = optional(
         "The rows behind the evidence: those of known classes, or a sample of a large batch"
     )
-    evidence: list[Evidence] = Field([], description="The first decides; the rest inform")
+    evidence: list[Evidence] = Field([], description="triplet_accuracy comes first")
     fallen_classes: list[FallenClass] = Field([], description="The clearest falls first")
 
 
