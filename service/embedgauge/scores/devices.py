@@ -1,7 +1,7 @@
 """Choosing a device, moving data to it, and keeping its arithmetic exact."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,6 +38,13 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised tensor. On the CPU it is numpy's, whose huge pages save most page faults."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+
+
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
     """Switches off TF32, bfloat16 products and autocast, whatever the calling program has set."""
@@ -54,5 +61,5 @@ def exact_products(device: torch.device) -> Iterator[None]:
 def row_chunks(matrix: torch.Tensor, at_least: int = 1) -> list[slice]:
     """Slices of rows small enough that a float64 copy of one stays in cache."""
     rows, width = matrix.shape
-    step = max(at_least, (1 << 18 if matrix.is_cpu else 1 << 24) // width)
+    step = max(at_least, (1 << 17 if matrix.is_cpu else 1 << 24) // width)
     return [slice(start, start + step) for start in range(0, rows, step)]

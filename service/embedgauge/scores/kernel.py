@@ -117,7 +117,11 @@ class _Writer:
     def _combine(self, step: Step, these: Any, those: Any) -> Any:
         if step.is_sum:
             return self._code.fadd(these, those)
-        return self._code.select(self._code.fcmp_ordered(">", these, those), these, those)
+        # A comparison and a choice would become a masked store, which is slow on AMD's cores.
+        name = f"llvm.maxnum.v{these.type.count}f{self._bits}"
+        signature = ir.FunctionType(these.type, [these.type] * 2)
+        larger = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self._code.call(larger, [these, those], fastmath=["nnan", "nsz"])
 
     def _neutral(self, step: Step, lanes: int) -> Any:
         kind, value = (_DOUBLE, 0.0) if step.is_sum else (self._real, -math.inf)

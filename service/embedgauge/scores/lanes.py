@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from embedgauge.scores.devices import row_chunks
+
 _Result = TypeVar("_Result")
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _parallel: Any = None
@@ -22,6 +24,14 @@ if sys.platform == "linux" and torch.backends.openmp.is_available():  # type: ig
 
 def available_lanes(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" and _parallel else 1
+
+
+def over_rows(task: Callable[[slice], torch.Tensor], matrix: torch.Tensor) -> list[torch.Tensor]:
+    """The task's result for each chunk of the matrix's rows, in order."""
+    chunks = row_chunks(matrix)
+    count = min(available_lanes(matrix.device), len(chunks))
+    done = run_lanes(lambda lane, _: [task(rows) for rows in chunks[lane::count]], count)
+    return [done[index % count][index // count] for index in range(len(chunks))]
 
 
 def run_lanes(task: Callable[[int, threading.Event], _Result], count: int) -> list[_Result]:

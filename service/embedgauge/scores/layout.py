@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
-from embedgauge.scores.devices import row_chunks, upload
+from embedgauge.scores.devices import upload
+from embedgauge.scores.lanes import over_rows
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -35,9 +36,8 @@ class Vectors:
     def __init__(self, array: NDArray[np.float32], normalize: bool, device: torch.device) -> None:
         self.raw = upload(array.reshape(-1, array.shape[-1]), device)
         self.normalize = normalize
-        self._raw_lengths = torch.cat(
-            [self.raw[rows].double().norm(dim=1) for rows in row_chunks(self.raw)]
-        )
+        measured = over_rows(lambda rows: self.raw[rows].double().norm(dim=1), self.raw)
+        self._raw_lengths = torch.cat(measured)
         lengths = self._raw_lengths.numpy(force=True)
         self.lengths: Floats = np.sign(lengths) if normalize else lengths
 
@@ -53,12 +53,13 @@ class Vectors:
 
     def hashes(self) -> Integers:
         multipliers = upload(_odd_numbers(self.raw.shape[1]), self.raw.device)
-        # Adding zero turns -0.0 into 0.0. Integer sums are exact in any order, unlike floats'.
-        parts = [
-            (self.rounded(rows) + 0.0).view(torch.int32).long().mul_(multipliers).sum(dim=1)
-            for rows in row_chunks(self.raw)
-        ]
-        return torch.cat(parts).numpy(force=True)
+
+        def of(rows: slice) -> torch.Tensor:
+            # Adding zero turns -0.0 into 0.0. Integer sums are exact in any order, unlike floats'.
+            bits = (self.rounded(rows) + 0.0).view(torch.int32)
+            return bits.long().mul_(multipliers).sum(dim=1)
+
+        return torch.cat(over_rows(of, self.raw)).numpy(force=True)
 
 
 class Layout:
@@ -125,10 +126,9 @@ class Layout:
     def _equal(self, these: Integers, those: Integers) -> NDArray[np.bool_]:
         raw, rounded = self._vectors.raw, self._vectors.rounded
         left, right = (upload(self.order[side], raw.device) for side in (these, those))
-        same = [
-            (rounded(left[rows]) == rounded(right[rows])).all(dim=1)
-            for rows in row_chunks(raw[: len(these)])
-        ]
+        same = over_rows(
+            lambda rows: (rounded(left[rows]) == rounded(right[rows])).all(dim=1), raw[: len(these)]
+        )
         return torch.cat(same).numpy(force=True)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.scores.devices import row_chunks, upload
+from embedgauge.scores.devices import allocate, row_chunks, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Running, Stage
 from embedgauge.scores.layout import Kin
 from embedgauge.scores.sorting import sort_rows
@@ -63,12 +63,12 @@ class _Panel:
     def add(self, patch: Patch) -> None:
         height, size = patch.tile.shape[0], self._layout.size
         if self._buffer.numel() < height * size:
-            self._buffer = patch.values.new_empty(height, size)
+            self._buffer = allocate((height, size), self._stage.dtype, patch.values.device)
         squares = self._buffer[:height]
         torch.mul(patch.values, -2, out=squares[:, patch.tile.columns])
         if patch.tile.columns.stop == size:
             anchors = range(patch.tile.rows.start, patch.tile.rows.stop)
-            for chunk in row_chunks(squares):
+            for chunk in row_chunks(squares, at_least=8):
                 self._reduce(slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
 
     def _reduce(self, rows: slice, squares: torch.Tensor) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from embedgauge.catalog import Similarity
-from embedgauge.scores.devices import row_chunks, upload
+from embedgauge.scores.devices import allocate, upload
+from embedgauge.scores.lanes import over_rows
 from embedgauge.scores.layout import Floats, Integers, Layout, Vectors
 
 _SAMPLE = 63
@@ -52,8 +53,12 @@ class Cloud:
         self.lengths: Floats = vectors.lengths[order]
         self.radii: Floats = self.lengths
         if centre is not None:
-            chunks = (self._exact(rows) for rows in row_chunks(vectors.raw))
-            measured = [torch.stack([chunk.norm(dim=1), chunk @ centre]) for chunk in chunks]
+
+            def measure(rows: slice) -> torch.Tensor:
+                chunk = self._exact(rows)
+                return torch.stack([chunk.norm(dim=1), (chunk * centre).sum(dim=1)])
+
+            measured = over_rows(measure, vectors.raw)
             self.radii, self._along_centre = torch.cat(measured, dim=1).numpy(force=True)
 
     def coordinates(self, dtype: torch.dtype) -> torch.Tensor:
@@ -96,11 +101,10 @@ class Cloud:
 
     def _gather(self, dtype: torch.dtype) -> torch.Tensor:
         raw = self._vectors.raw
+        coordinates = allocate(raw.shape, dtype, raw.device)
         if dtype == raw.dtype and self._centre is None and not self._vectors.normalize:
-            return raw.index_select(0, self._order)
-        coordinates = torch.empty_like(raw, dtype=dtype)
-        for rows in row_chunks(raw):
-            coordinates[rows] = self._exact(rows)
+            return torch.index_select(raw, 0, self._order, out=coordinates)
+        over_rows(lambda rows: coordinates[rows].copy_(self._exact(rows)), raw)
         return coordinates
 
 

@@ -68,12 +68,16 @@ def sweep(
     shape = TileShape.for_device(space.device, size, lanes, whole_rows=whole_rows)
     while True:
         try:
-            return merge(run_lanes(read, lanes))
+            readings = merge(run_lanes(read, lanes))
+            break
         except torch.OutOfMemoryError:
             if shape == shape.halved():
                 raise TooLargeError(f"the batch does not fit in {space.device}'s memory") from None
         shape = shape.halved()
         torch.cuda.empty_cache()
+    if progress:
+        progress(1)
+    return readings
 
 
 def merge(parts: Sequence[Readings]) -> Readings:

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint benchmark gpu-check
+
+# More flags go in ARGS, or in EMBEDGAUGE_ variables.
+serve: $(VENV)/.base
+	$(BIN)/embedgauge serve --models models --probes models/probes.toml $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Runs all three, and fails if any of them missed a target.
+benchmark: $(VENV)/.dev
+	status=0; for name in engine memory http; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+# For a bare GPU host: uses the torch, numpy and pytest that $(PYTHON) has, and installs nothing.
+gpu-check:
+	PYTHONPATH=service $(PYTHON) -c "from embedgauge.scores.devices import resolve_devices; print(*resolve_devices('cuda'))"
+	$(PYTHON) -m pytest -m gpu tests/scores/test_accuracy.py
+	PYTHONPATH=service $(PYTHON) -m benchmarks.gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.base

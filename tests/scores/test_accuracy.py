@@ -1,0 +1,190 @@
+"""The accuracy promise, on every device. Needs only torch, numpy and pytest."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from embedgauge.batch import make_batch
+from embedgauge.catalog import LABELLED_PANEL, SCORES, Params
+from embedgauge.scores.engine import measure, sweep_share
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.selfcheck import self_check
+from tests.support import reference
+
+ALL = tuple(SCORES)
+TRIANGLE = (*LABELLED_PANEL, "supervised_vpcl_paper_loss", "self_supervised_vpcl_loss")
+LOSS_CASES = json.loads((Path(__file__).parents[1] / "data/loss-cases.json").read_text())
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def with_row(x, value):
+    x[0] = value
+    return x
+
+
+# From a generator, noise, and each row's class centre.
+KINDS = {
+    "unit": lambda r, noise, centre: unit(noise + 0.4 * centre),
+    "unnormalised": lambda r, noise, centre: 3 * (noise + 0.4 * centre),
+    "uneven lengths": lambda r, noise, centre: noise * 10 ** r.uniform(-3, 3, noise[..., :1].shape),
+    "offset": lambda r, noise, centre: 100 + 0.01 * (noise + centre),
+    "offset and a zero": lambda r, noise, centre: with_row(100 + 0.01 * noise, 0),
+    "offset and a speck": lambda r, noise, centre: with_row(10 + 0.1 * noise, 1e-9),
+    "tight classes far apart": lambda r, noise, centre: 100 * centre + 0.01 * noise,
+    "tight mixed clusters": lambda r, noise, centre: 100 * r.permutation(centre) + 0.01 * noise,
+    "duplicated": lambda r, noise, centre: noise[r.integers(0, -(-len(noise) // 3), len(noise))],
+    "nearly duplicated": lambda r, noise, centre: unit(r.permutation(centre) + 1e-3 * noise),
+    "collapsed": lambda r, noise, centre: 0 * noise + 50 * noise[0, 0],
+    "collapsed with jitter": lambda r, noise, centre: unit(noise[0, 0]) + 1e-7 * noise,
+    "half precision": lambda r, noise, centre: (noise + centre).astype(np.float16),
+    "int8": lambda r, noise, centre: (25 * (noise + centre)).clip(-127, 127).astype(np.int8),
+    "signs": lambda r, noise, centre: unit(np.sign(noise + centre)),
+    "sparse": lambda r, noise, centre: noise * (r.random(noise.shape) < 0.1),
+    "huge": lambda r, noise, centre: 1e30 * (noise + 0.4 * centre),
+    "large": lambda r, noise, centre: 1e9 * (noise + 0.4 * centre),
+    "tiny": lambda r, noise, centre: 1e-30 * (noise + 0.4 * centre),
+    "one giant": lambda r, noise, centre: with_row(unit(noise), 1e3),
+}
+
+
+def draw_batch(random, kind, rows, partitions, dimensions, classes):
+    labels = random.choice(classes, rows, p=random.dirichlet(np.ones(classes)))
+    noise = random.standard_normal((rows, partitions, dimensions))
+    centres = random.standard_normal((classes, 1, dimensions))
+    return make_batch(KINDS[kind](random, noise, centres[labels]), labels)
+
+
+def draw_params(random):
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    return Params(
+        normalize=pick(False, False, True),
+        k=pick(1, 1, 2, 5, 100),
+        margin=pick(0.0, 0.2, -1.0, 50.0),
+        margin_type=pick("soft", "hard"),
+        temperature=pick(10.0, 1.0, 0.07, 1e-3, 1e3),
+        base_temperature=pick(10.0, 0.07),
+        similarity=pick("dot", "cosine"),
+        eps=pick(1e-12, 0.0, 0.5),
+    )
+
+
+@cache
+def brackets(batch, params):
+    """The least and greatest value of each score, given distances that float32 cannot tell apart."""
+    return [reference.all_scores(batch, params, favour) for favour in (-1e-6, 1e-6)]
+
+
+def check(batch, params, measurement):
+    low, high = brackets(batch, params)
+    for name, found in measurement.scores.items():
+        if low[name] is None:
+            assert (found.value, bool(found.reason)) == (None, True), name
+        elif name not in measurement.warnings.get("ill_conditioned", ""):
+            slack = 1e-5 * (1 + abs(low[name]))
+            assert low[name] - slack <= found.value <= high[name] + slack, (name, params)
+
+
+@pytest.mark.parametrize("case", LOSS_CASES, ids=lambda case: case["name"])
+def test_published_losses(case, device):
+    fields = dict(case["request"])
+    batch = make_batch(
+        fields.pop("embeddings", None) or fields.pop("features"), fields.pop("labels")
+    )
+    found = measure(batch, Request(tuple(case["expected"]), Params(**fields)), device)
+    for name, expected in case["expected"].items():
+        close = expected and pytest.approx(expected, rel=1e-8, abs=1e-9)
+        assert found.scores[name].value == close
+    assert "ill_conditioned" not in found.warnings
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_batches_across_tile_edges(kind, device, shrink):
+    for seed in range(6):
+        random = np.random.default_rng([seed, *kind.encode()])
+        sizes = random.integers(1, 40), random.choice([1, 1, 2, 5]), random.choice([1, 3, 24])
+        batch, params = draw_batch(random, kind, *sizes, random.integers(1, 7)), draw_params(random)
+        shrink(int(random.integers(3, 24)), int(random.integers(3, 40)))
+        check(batch, params, measure(batch, Request((ALL, TRIANGLE)[seed % 2], params), device))
+
+
+@cache
+def large_batch(kind):
+    return draw_batch(np.random.default_rng(list(kind.encode())), kind, 600, 1, 96, 9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("names", [ALL, TRIANGLE], ids=["whole rows", "triangle"])
+def test_hard_input_at_full_size(kind, names, device):
+    found = measure(large_batch(kind), Request(names), device)
+    check(large_batch(kind), Params(), found)
+    assert "ill_conditioned" not in found.warnings
+
+
+@pytest.mark.parametrize("kind", ["collapsed", "duplicated", "int8", "signs"])
+def test_equal_distances_rank_the_negative_first(kind, device):
+    found = measure(large_batch(kind), Request(ALL), device).scores
+    pessimistic = brackets(large_batch(kind), Params())[0]
+    for name in ("precision_at_1", "recall_at_10", "r_precision", "mean_reciprocal_rank"):
+        assert found[name].value == pytest.approx(pessimistic[name], abs=1e-9)
+
+
+def test_cancellation_beyond_float64_is_reported(device):
+    vectors = [[3e12, 0], [3e12, 1], [3e12, 2], [-3e12, 0], [-3e12, 1], [-3e12, 2]]
+    found = measure(make_batch(vectors, [0, 1, 2, 3, 4, 5]), Request(LABELLED_PANEL), device)
+    assert "batch_hard_triplet_loss" in found.warnings["ill_conditioned"]
+
+
+@pytest.mark.parametrize("names", [ALL, TRIANGLE], ids=["whole rows", "triangle"])
+@pytest.mark.parametrize("count", [2, 7, 100])
+def test_shares_merge_into_the_whole(names, count, device, shrink):
+    shrink(8, 16)
+    batch, params = draw_batch(np.random.default_rng(1), "unit", 30, 2, 16, 3), Params(k=3)
+    request = Request(names, params, neighbours=True)
+    shares = [sweep_share(batch, request, device, index, count) for index in range(count)]
+    merged = measure(batch, request, device, shares=shares)
+    check(batch, params, merged)
+    whole = measure(batch, request, device)
+    assert (merged.neighbours.negative_row == whole.neighbours.negative_row).all()
+
+
+@pytest.mark.parametrize("kind", ["unit", "offset", "duplicated", "tight mixed clusters"])
+def test_other_vectors_can_do_the_querying(kind, device, shrink):
+    shrink(8, 16)
+    random = np.random.default_rng(2)
+    batch = draw_batch(random, kind, 40, 2, 16, 4)
+    queries = (batch.vectors + 0.02 * random.standard_normal((40, 2, 16))).astype(np.float32)
+    x, labels, rows = reference.flatten(batch, Params())
+    expected = reference.ranking_scores(
+        reference.squared_distances(x, queries.reshape(80, 16)), labels, rows
+    )
+    found = measure(batch, Request(tuple(expected)), device, queries=queries).scores
+    assert {name: found[name].value for name in expected} == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_callers_reduced_precision_is_ignored_and_kept(device):
+    exact = measure(large_batch("unit"), Request(TRIANGLE), device).scores
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            found = measure(large_batch("unit"), Request(TRIANGLE), device).scores
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [score.value for score in found.values()] == [score.value for score in exact.values()]
+
+
+def test_a_sound_device_passes_its_self_check_and_a_sloppy_one_fails(device, monkeypatch):
+    self_check(device)
+    exact = torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: exact(a.half().to(a.dtype), b, out=out))
+    with pytest.raises(Exception, match="scores a known batch wrongly"):
+        self_check(device)

@@ -1,0 +1,186 @@
+"""Tile planning, the retry, and what a GPU needs of the tile loop."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from embedgauge.batch import make_batch
+from embedgauge.catalog import SCORES, Params
+from embedgauge.errors import DeviceError, TooLargeError
+from embedgauge.scores import engine, reducer, sweep, tiles
+from embedgauge.scores.devices import resolve_devices
+from embedgauge.scores.folds import Stage
+from embedgauge.scores.lanes import run_lanes
+from embedgauge.scores.layout import Kin
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.tiles import TileShape
+
+CPU = torch.device("cpu")
+
+
+def random_batch(rows=60, partitions=2, classes=5, scale=1, seed=0):
+    random = np.random.default_rng(seed)
+    vectors = scale * random.standard_normal((rows, partitions, 32))
+    return make_batch(vectors, random.integers(0, classes, rows))
+
+
+def plan_for(batch, request):
+    return engine._Plan(batch, request, CPU, None)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_triangles_shares_hold_each_pair_once_and_know_its_kinship(seed):
+    random = np.random.default_rng(seed)
+    rows, partitions, classes, height, width, count = (int(n) for n in random.integers(1, 13, 6))
+    layout = plan_for(random_batch(rows, partitions, classes), Request(())).layout
+    everyone = np.arange(layout.size)
+    kinship = sum(
+        np.not_equal.outer(*[layout.group(kin, everyone)] * 2) for kin in Kin if kin < Kin.STRANGER
+    )
+    seen = np.zeros_like(kinship)
+    for index in range(count):
+        share = tiles.share_of(layout.size, index, count, symmetric=True)
+        for tile in tiles.triangle(layout, TileShape(height, width), share):
+            seen[tile.rows, tile.columns] += 1
+            seen[tile.columns, tile.rows] += tile.mirrored
+            within = kinship[tile.rows, tile.columns]
+            assert tile.closest <= within.min() <= within.max() <= tile.farthest
+    assert (seen == 1).all()
+
+
+@pytest.mark.parametrize("free_bytes", [1 << 26, 1 << 30, 80 << 30])
+@pytest.mark.parametrize("size", [1_000, 200_000])
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_gpu_tiles_fit_in_free_memory(free_bytes, size, whole_rows):
+    shape = TileShape.within(free_bytes, size, whole_rows=whole_rows)
+    pairs = shape.rows * max(shape.columns, size if whole_rows else 0)
+    assert min(free_bytes / 512, 1 << 26) <= pairs <= free_bytes / 256
+
+
+def test_out_of_memory_is_retried_with_smaller_tiles(monkeypatch, shrink):
+    shrink(64, 64)
+    batch, request, multiply = random_batch(), Request(tuple(SCORES)), torch.mm
+    expected = engine.measure(batch, request).scores
+
+    def multiply_within(room):
+        def cramped(left, right, out):
+            if out.numel() > room:
+                raise torch.OutOfMemoryError
+            return multiply(left, right, out=out)
+
+        monkeypatch.setattr(torch, "mm", cramped)
+
+    multiply_within(300)
+    for name, found in engine.measure(batch, request).scores.items():
+        assert found.value == pytest.approx(expected[name].value, rel=1e-6)
+    multiply_within(0)
+    with pytest.raises(TooLargeError, match="does not fit"):
+        engine.measure(batch, request)
+
+
+class DeviceLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        values = (*args, *(result if isinstance(result, tuple) else (result,)))
+        self.devices |= {v.device.type for v in values if isinstance(v, torch.Tensor) and v.ndim}
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("whole_rows", [False, True])
+@pytest.mark.parametrize(("scale", "params"), [(1, Params()), (100, Params(k=3, eps=0.5))])
+def test_the_tile_loop_stays_on_its_device_and_never_reads_it(dtype, whole_rows, scale, params):
+    """A meta tensor has no values, so any read by the host raises."""
+    batch = random_batch(scale=scale)
+    batch.vectors[1] = batch.vectors[0]
+    plan = plan_for(batch, Request(tuple(SCORES), params, neighbours=True))
+    space, shape, everyone = plan.space, TileShape(40, 50), range(plan.layout.size)
+    space.device = torch.device("meta")
+    space.gallery._coordinates[dtype] = space.gallery.coordinates(dtype).to("meta")
+    folds = [fold for fold in plan.folds if whole_rows or not fold.whole_rows]
+    stage = Stage(space, np.array(everyone), dtype)
+    worker = reducer.Reducer(reducer.Operands(stage, folds), folds, shape)
+    if whole_rows:
+        pieces = tiles.panels(plan.layout, shape, stage.anchors, everyone)
+    else:
+        pieces = tiles.triangle(plan.layout, shape, everyone)
+    with DeviceLog() as log:
+        for tile in pieces:
+            worker.visit(tile)
+        worker.finish()
+    assert log.devices == {"meta"}
+
+
+def test_no_tensor_is_made_on_the_default_device(shrink):
+    shrink(16, 32)
+    batch, request = random_batch(), Request(tuple(SCORES), Params(k=2, normalize=True), True)
+    expected = engine.measure(batch, request).scores
+    with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+        # The default device is the calling thread's.
+        patch.setattr(sweep, "available_lanes", lambda device: 1)
+        found = engine.measure(batch, request).scores
+    for name, estimate in found.items():
+        assert estimate.value == pytest.approx(expected[name].value, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("names", "most"),
+    [(("mean_norm", "effective_rank"), 0), (("supervised_vpcl_loss",), 0.7), (tuple(SCORES), 1.02)],
+)
+def test_a_request_pays_for_one_sweep_at_most(names, most, monkeypatch):
+    pairs, multiply = [], torch.mm
+
+    def counting(left, right, out):
+        pairs.append(out.numel())
+        return multiply(left, right, out=out)
+
+    monkeypatch.setattr(torch, "mm", counting)
+    engine.measure(random_batch(rows=1000, scale=0.2), Request(names))
+    assert sum(pairs) <= most * 2000**2
+    assert max(pairs, default=0) <= 256 * 1024
+
+
+def test_progress_rises_and_can_stop_the_sweep():
+    batch, request, seen = random_batch(rows=1000), Request(("supervised_vpcl_gain",)), []
+    engine.measure(batch, request, progress=seen.append)
+    assert seen == sorted(seen)
+    assert 0 < seen[0] < seen[-1] == 1
+
+    def stop(fraction):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        engine.measure(batch, request, progress=stop)
+
+
+def test_lanes_answer_in_order_and_pass_on_a_failure():
+    assert run_lanes(lambda lane, stop: lane * 10, 5) == [0, 10, 20, 30, 40]
+    with pytest.raises(ZeroDivisionError):
+        run_lanes(lambda lane, stop: 1 / (lane - 1), 3)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wanted", "expected"),
+    [
+        (0, "auto", ["cpu"]),
+        (2, "auto", ["cuda:0", "cuda:1"]),
+        (2, "CPU", ["cpu"]),
+        (2, "cuda", ["cuda:0", "cuda:1"]),
+        (3, "cuda:2, cuda:0", ["cuda:2", "cuda:0"]),
+        (0, "cuda", "sees no GPU"),
+        (1, "cuda:1", "sees cuda:0"),
+        (1, "gpu", "is no device"),
+    ],
+)
+def test_a_missing_gpu_is_an_error_not_a_fall_back(gpus, wanted, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    if isinstance(expected, list):
+        assert resolve_devices(wanted) == expected
+    else:
+        with pytest.raises(DeviceError, match=expected):
+            resolve_devices(wanted)
