@@ -1,10 +1,13 @@
 """What a pool is built from."""
 
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 from embedgauge.limits import DEFAULT_LIMITS, Limits
+
+VERSION = metadata.version("embedgauge")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Setup:
     config: PoolConfig
     device: str
     threads: int
+    # The front's. A worker from another release may not score alike.
+    version: str = VERSION
 
     @property
     def environment(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import asyncio
 import pickle
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ def to_frames(value: object) -> list[Frame]:
     return [np.frombuffer(part, np.uint8) for part in (head, *(each.raw() for each in buffers))]
 
 
-def from_frames(frames: Sequence[Frame | bytearray]) -> object:
+def from_frames(frames: Sequence[Frame | bytearray]) -> Any:
     return pickle.loads(memoryview(frames[0]), buffers=frames[1:])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from embedgauge.errors import DeviceError, EmbedgaugeError
-from embedgauge.workers.config import Setup
+from embedgauge.workers.config import VERSION, Setup
 from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.messages import Done, Failed, Parcel, Question, Stop, Task
 
@@ -24,11 +24,12 @@ class Runner:
         self,
         send: Callable[[object], None],
         receive: Callable[[], Any],
-        pack: Callable[[object], Parcel] = to_frames,
-        unpack: Callable[[Any], Any] = from_frames,
+        publish: Callable[[object], Parcel] = to_frames,
+        fetch: Callable[[Any], Any] = from_frames,
     ) -> None:
         self._send, self._receive = send, receive
-        self.pack, self.unpack = pack, unpack
+        # How a batch that is to be split gets to the other workers.
+        self.publish, self.fetch = publish, fetch
         self._tasks: Tasks | None = None
         self._task = self._interrupted = 0
 
@@ -61,6 +62,8 @@ class Runner:
         return None if self._tasks is None else self._tasks.gpu_memory()
 
     def _warm_up(self, setup: Setup) -> "Tasks":
+        if setup.version != VERSION:
+            raise DeviceError(f"it has embedgauge {VERSION}, and the service {setup.version}")
         # Imported here, so that a broken torch is reported to the front like any other fault.
         from embedgauge.workers.tasks import Tasks
 

@@ -15,6 +15,7 @@ from embedgauge.scores import engine
 from embedgauge.scores.measurement import Measurement, Request
 from embedgauge.scores.selfcheck import self_check
 from embedgauge.workers.config import Setup
+from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.messages import (
     FindBaseline,
     NextShare,
@@ -34,8 +35,8 @@ _MOST_SHARES_PER_WORKER = 4
 class Front(Protocol):
     def ask(self, question: Question) -> Any: ...
     def checkpoint(self, _progress: float = 0, /) -> None: ...
-    def pack(self, value: object, /) -> Parcel: ...
-    def unpack(self, parcel: Parcel, /) -> Any: ...
+    def publish(self, value: object, /) -> Parcel: ...
+    def fetch(self, parcel: Parcel, /) -> Any: ...
 
 
 class Tasks:
@@ -61,8 +62,9 @@ class Tasks:
 
     def run(self, task: Task) -> object:
         if isinstance(task, RunShare):
-            batch, request = self._front.unpack(task.sweep)
-            return self._front.pack(self._sweep_share(batch, request, task.index, task.count))
+            batch, request = self._front.fetch(task.sweep)
+            # By value: what a worker publishes is lost with it.
+            return to_frames(self._sweep_share(batch, request, task.index, task.count))
         self._ready_workers = task.ready_workers
         body = task.body if isinstance(task.body, bytearray) else bytes(task.body)
         return run_job(replace(task.job, body=body), self._bench)
@@ -97,12 +99,12 @@ class Tasks:
     def _sweep_together(self, batch: Batch, request: Request, count: int) -> list[engine.Share]:
         shares = {}
         answer = self._front.ask(
-            Split(self._front.pack((replace(batch, ids=None), request)), count)
+            Split(self._front.publish((replace(batch, ids=None), request)), count)
         )
         while isinstance(answer, int):
             shares[answer] = self._sweep_share(batch, request, answer, count)
             answer = self._front.ask(NextShare())
-        shares |= {index: self._front.unpack(parcel) for index, parcel in answer.items()}
+        shares |= {index: from_frames(parcel) for index, parcel in answer.items()}
         return [shares[index] for index in range(count)]
 
     def _sweep_share(self, batch: Batch, request: Request, index: int, count: int) -> engine.Share:

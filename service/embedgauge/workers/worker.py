@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from embedgauge.workers.link import Link, LinkError
+from embedgauge.workers.link import HEARTBEAT_SECONDS, Link, LinkError
 from embedgauge.workers.messages import Done, Failed, Question, Stop, Task
 
 log = logging.getLogger("embedgauge.workers")
@@ -21,7 +21,8 @@ class Worker:
         self._tasks = 0
         # The latest exchange of the task in hand. Never cancelled: that would cut a message short.
         self._turn: asyncio.Task[object] | None = None
-        self._retired = asyncio.Event()
+        self._retired: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._silent_beats = 0
         self.fate: str | None = None
         self.busy = False
         self.heard_at = time.monotonic()
@@ -64,13 +65,18 @@ class Worker:
         if self.fate is None:
             self.fate = fate
             self._link.kill()
-            self._retired.set()
+            self._retired.set_result(None)
 
     async def watch(self, timeout: float) -> None:
         """Returns when the worker is gone and its link is no longer in use."""
-        listening = asyncio.create_task(self._listen(timeout))
+        listening = asyncio.create_task(self._listen())
         try:
-            await self._retired.wait()
+            while not self.fate:
+                # Counted in beats, so that a pause of the front itself is not held against it.
+                await asyncio.wait([self._retired], timeout=HEARTBEAT_SECONDS)
+                self._silent_beats += 1
+                if (self._silent_beats - 2) * HEARTBEAT_SECONDS >= timeout:
+                    self.retire(f"it was silent for {timeout:g} s")
         finally:
             self.retire("the service is stopping")
             # A process stuck in a driver outlives its kill, and must not hold up its successor.
@@ -79,14 +85,11 @@ class Worker:
             for call in pending:
                 call.cancel()
 
-    async def _listen(self, timeout: float) -> None:
+    async def _listen(self) -> None:
         try:
             while True:
-                async with asyncio.timeout(timeout):
-                    self.gpu_memory = await self._link.heartbeat()
-                self.heard_at = time.monotonic()
-        except TimeoutError:
-            self.retire(f"it was silent for {timeout:g} s")
+                self.gpu_memory = await self._link.heartbeat()
+                self.heard_at, self._silent_beats = time.monotonic(), 0
         except LinkError as error:
             self.retire(str(error))
 

@@ -1,0 +1,61 @@
+"""The test's end of saboteur/sitecustomize.py."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Faults:
+    folder: Path
+
+    @property
+    def environment(self):
+        saboteur = Path(__file__).with_name("saboteur")
+        return {"PYTHONPATH": str(saboteur), "FAULTS_FOLDER": str(self.folder)}
+
+    def switch(self, name, on):
+        """`cannot-start` or `hold-shares`."""
+        if on:
+            (self.folder / name).touch()
+        else:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def held(self):
+        """The live workers that are being held in a job or share, the first held first."""
+        found = []
+        for marker in self.folder.glob("held-*"):
+            with suppress(psutil.NoSuchProcess, FileNotFoundError):
+                worker = psutil.Process(int(marker.name.removeprefix("held-")))
+                found.append((marker.stat().st_mtime_ns, worker.pid, worker))
+        return [worker for *_, worker in sorted(found) if is_alive(worker)]
+
+    def let_go(self):
+        self.switch("hold-shares", False)
+        for marker in self.folder.glob("held-*"):
+            marker.unlink(missing_ok=True)
+
+    def take_trace(self, name):
+        """The encoder of each of the `jobs` begun, or the process of each of the `shares` done."""
+        trace = self.folder / name
+        lines = trace.read_text().split() if trace.exists() else []
+        trace.unlink(missing_ok=True)
+        return lines
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def workers_of(pid):
+    """The live worker processes of a front."""
+    found = set()
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "embedgauge.workers.process" in child.cmdline():
+                found.add(child)
+    return found

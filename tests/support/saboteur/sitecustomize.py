@@ -1,0 +1,79 @@
+"""Faults on demand inside real workers. Python runs this at start-up when it is on PYTHONPATH.
+
+A job's `version` names the fault, and files in $FAULTS_FOLDER are the switches and the traces.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def _hold(folder, progress):
+    """Stays in the job until the test removes the marker, which is named after this process."""
+    marker = folder / f"held-{os.getpid()}"
+    marker.touch()
+    try:
+        while marker.exists():
+            time.sleep(0.01)
+            if progress:
+                progress(0)
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def _break_context(device):
+    import torch
+
+    if device.startswith("cuda"):
+        torch.zeros(1, device=device)[torch.tensor([9], device=device)].cpu()
+
+    def illegal_access(*arguments, **options):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    torch.from_dlpack = illegal_access
+
+
+def _sabotage(folder):
+    from embedgauge.evaluate import run
+    from embedgauge.scores import engine
+
+    run_job, sweep_share = run.run_job, engine.sweep_share
+
+    def faulty_job(job, bench):
+        with (folder / "jobs").open("a") as trace:
+            print(job.query.get("encoder"), file=trace)
+        match job.query.get("version"):
+            case "hold":
+                _hold(folder, bench.progress)
+            case "hold-deaf":
+                _hold(folder, None)
+            case "break-context":
+                _break_context(bench.device)
+            case "bug":
+                raise KeyError(job.query["dataset"])
+            case "out-of-memory":
+                raise MemoryError
+        return run_job(job, bench)
+
+    def faulty_share(batch, request, device, index, count, *, progress):
+        if (folder / "hold-shares").exists():
+            _hold(folder, progress)
+        share = sweep_share(batch, request, device, index, count, progress=progress)
+        with (folder / "shares").open("a") as trace:
+            print(os.getpid(), file=trace)
+        return share
+
+    run.run_job, engine.sweep_share = faulty_job, faulty_share
+
+
+def _is_worker():
+    command = " ".join(sys.orig_argv)
+    return "embedgauge.workers.process" in command or "default_worker.py" in command
+
+
+if "FAULTS_FOLDER" in os.environ and _is_worker():
+    _folder = Path(os.environ["FAULTS_FOLDER"])
+    if (_folder / "cannot-start").exists():
+        os._exit(3)
+    _sabotage(_folder)
