@@ -134,8 +134,8 @@ def main(seed, rounds):
             decode(*body)
             outcomes["accepted"] += 1
         except EmbedgaugeError as error:
-            assert error.status < 500
-            assert len(error.detail.encode()) < 400, error.detail
+            if error.status >= 500 or len(error.detail.encode()) > 400:
+                raise
             outcomes[error.code] += 1
         except Exception as error:
             error.add_note(f"the body: {body!r:.3000}")

@@ -101,7 +101,9 @@ def _read_batch(body: Body, bench: Workbench) -> _Given:
 
 
 def _run_model(bench: Workbench, *fields: Any) -> Embedded:
-    return bench.models.embed(*fields, device=bench.device, limits=bench.limits)
+    return bench.models.embed(
+        *fields, device=bench.device, limits=bench.limits, progress=bench.progress
+    )
 
 
 def _encoder_of(body: Body, query: Mapping[str, str]) -> str | None:

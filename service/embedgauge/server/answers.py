@@ -69,7 +69,7 @@ class AnswerMiddleware:
         self._account(scope, answer, time.perf_counter() - started)
 
     def _account(self, scope: Scope, answer: _Answer, seconds: float) -> None:
-        """Only known routes and methods become labels, and no detail is logged: it may quote data."""
+        """Only known routes and methods become labels. No detail is logged: it may quote data."""
         route = scope["path"] if scope["path"] in self.methods else "other"
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
         status, error = answer.status or 500, answer.error

@@ -36,6 +36,9 @@ BATCH_ERRORS = problems(
     errors.StorageError,
     errors.DeadlineError,
 )
+DELETE_ERRORS = problems(
+    errors.UndecodableError, errors.NotFoundError, errors.InvalidOptionError, errors.StorageError
+)
 
 _DESCRIPTION = """\
 Tells you whether a deployed encoder got worse.
@@ -167,13 +170,13 @@ def _add_access(operation: Schema, role: str) -> None:
 
 
 def _body(options: type[OptionSet], fields: tuple[str, ...]) -> Schema:
+    sources = (["embeddings"], ["features"], ["model", "inputs"])
     return {
         "type": "object",
         "properties": {name: _DATA[name] for name in fields}
         | options.model_json_schema()["properties"],
         "additionalProperties": False,
-        "anyOf": [{"required": ["embeddings"]}, {"required": ["features"]}]
-        + [{"required": ["model", "inputs"]}],
+        "anyOf": [{"required": names} for names in sources],
     }
 
 

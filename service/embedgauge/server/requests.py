@@ -1,11 +1,12 @@
 """What the front reads of a request before its body."""
 
-from typing import Literal
+from typing import Literal, Self
 from urllib.parse import parse_qsl
 
 from starlette.types import Scope
 
 from embedgauge.errors import InvalidOptionError, UndecodableError, quote
+from embedgauge.wire.options import OptionSet
 
 BATCH_ROUTES: dict[tuple[str, str], Literal["score", "baseline", "compare"]] = {
     ("POST", "/score"): "score",
@@ -16,6 +17,14 @@ BATCH_ROUTES: dict[tuple[str, str], Literal["score", "baseline", "compare"]] = {
 
 class ClientLeftError(Exception):
     """Nobody is there to read an answer."""
+
+
+class RouteQuery(OptionSet):
+    """The query of a route that takes no batch. FastAPI's own would let unknown names pass."""
+
+    @classmethod
+    def of(cls, scope: Scope) -> Self:
+        return cls._check(read_query(scope), strict=False)
 
 
 def read_query(scope: Scope) -> dict[str, str]:

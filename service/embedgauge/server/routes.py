@@ -1,7 +1,6 @@
 """The routes. Their docstrings are their descriptions in the OpenAPI file."""
 
 import asyncio
-from typing import Self
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -9,20 +8,17 @@ from pydantic import Field
 
 from embedgauge.errors import (
     ConfigError,
-    InvalidOptionError,
-    NotFoundError,
     NoWorkerError,
     StorageError,
-    UndecodableError,
 )
 from embedgauge.evaluate.job import Outcome
-from embedgauge.server.openapi import BATCH_ERRORS, batch_operation, query_parameters
+from embedgauge.server.openapi import BATCH_ERRORS, DELETE_ERRORS, batch_operation, query_parameters
 from embedgauge.server.parts import Parts
 from embedgauge.server.problems import problems
-from embedgauge.server.requests import ClientLeftError, read_query
+from embedgauge.server.requests import ClientLeftError, RouteQuery
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.models import ModelList
-from embedgauge.wire.options import Name, OptionSet
+from embedgauge.wire.options import Name
 from embedgauge.wire.reply import Reply
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.service import BaselineList, Health
@@ -30,21 +26,13 @@ from embedgauge.wire.verdict import BaselineInfo
 
 router = APIRouter()
 
-_DELETE_ERRORS = problems(UndecodableError, NotFoundError, InvalidOptionError, StorageError)
 
-
-class _Query(OptionSet):
-    @classmethod
-    def of(cls, request: Request) -> Self:
-        return cls._check(read_query(request.scope), strict=False)
-
-
-class BaselineQuery(_Query):
+class BaselineQuery(RouteQuery):
     encoder: Name = Field("default", min_length=1, description="The baseline's encoder")
     dataset: Name = Field("default", min_length=1, description="The baseline's dataset")
 
 
-class SeriesQuery(_Query):
+class SeriesQuery(RouteQuery):
     encoder: Name = Field(min_length=1, description="The encoder whose series go")
     version: Name | None = Field(None, description="Only those of this version")
     dataset: Name | None = Field(None, description="Only those of this dataset")
@@ -101,12 +89,12 @@ async def list_baselines(request: Request) -> BaselineList:
 @router.delete(
     "/baselines",
     status_code=204,
-    responses=_DELETE_ERRORS,
+    responses=DELETE_ERRORS,
     openapi_extra={"parameters": query_parameters(BaselineQuery)},
 )
 async def delete_baseline(request: Request) -> None:
     """Removes a baseline, and with it the verdict gauges of its encoder and dataset."""
-    parts, query = _parts(request), BaselineQuery.of(request)
+    parts, query = _parts(request), BaselineQuery.of(request.scope)
     await asyncio.to_thread(parts.store.delete_baseline, query.encoder, query.dataset)
     await parts.monitor.forget_verdicts(query.encoder, query.dataset)
 
@@ -114,12 +102,12 @@ async def delete_baseline(request: Request) -> None:
 @router.delete(
     "/series",
     status_code=204,
-    responses=_DELETE_ERRORS,
+    responses=DELETE_ERRORS,
     openapi_extra={"parameters": query_parameters(SeriesQuery)},
 )
 async def delete_series(request: Request) -> None:
     """Removes a retired encoder from /metrics, which ends its alerts. Its baselines stay."""
-    query = SeriesQuery.of(request)
+    query = SeriesQuery.of(request.scope)
     await _parts(request).monitor.delete(query.encoder, query.version, query.dataset)
 
 

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Mapping
 
 from embedgauge.monitor.store import Store
+from embedgauge.server.access import Tokens
 from embedgauge.server.app import create_app
 from embedgauge.server.listener import DrainingServer, listen
 from embedgauge.server.logs import start_logging
@@ -40,6 +41,10 @@ def serve(settings: Settings, environment: Mapping[str, str]) -> None:
     logger.info("Stopped")
 
 
+def is_exposed(address: str, tokens: Tokens) -> bool:
+    return not tokens and not ipaddress.ip_address(address).is_loopback
+
+
 async def _run(parts: Parts, server: DrainingServer, listener: socket.socket) -> None:
     try:
         await parts.pool.start()
@@ -55,7 +60,7 @@ def _announce(parts: Parts, listener: socket.socket) -> None:
     scheme = "https" if parts.settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     logger.info("Listening", extra={"url": url, "state": parts.store.folder})
-    if not parts.tokens and not ipaddress.ip_address(host).is_loopback:
+    if is_exposed(host, parts.tokens):
         logger.warning(
             "Listening beyond loopback with no token: anyone who can connect may score and "
             "change baselines; set EMBEDGAUGE_TOKEN and EMBEDGAUGE_ADMIN_TOKEN"

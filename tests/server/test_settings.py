@@ -1,0 +1,67 @@
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from embedgauge.limits import Limits
+from embedgauge.server.access import Tokens
+from embedgauge.server.serving import is_exposed
+from embedgauge.server.settings import Settings
+from tests.support.server import COMMAND, PATIENCE, clean_environment
+
+
+def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
+    variables = {"EMBEDGAUGE_PORT": "1", "EMBEDGAUGE_GUARD_METRICS": "1", "EMBEDGAUGE_RAY": ""}
+    assert Settings.load({"port": "2"}, variables) == Settings(port=2, guard_metrics=True)
+
+
+def test_every_limit_is_a_setting():
+    variables = {f"EMBEDGAUGE_{field.name.upper()}": "7" for field in fields(Limits)}
+    assert Settings.load({}, variables).limits == Limits(*[7] * len(variables))
+    assert Settings().limits == Limits()
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        ("--workers 0", {}, "--workers: should be greater than or equal to 1"),
+        ("", {"EMBEDGAUGE_DEADLINE": "soon"}, "EMBEDGAUGE_DEADLINE: should be a valid number"),
+        ("--false-alarm-rate 1", {}, "false_alarm_rate: should be between"),
+        ("--devices cuda:99", {}, "cuda"),
+        ("--guard-metrics", {}, "needs a token"),
+        ("--token-file absent", {}, "absent: No such file"),
+        ("--models absent", {}, "absent: there is no such folder"),
+        ("--probes absent", {}, "absent"),
+        ("--ssl-certfile absent", {}, "absent: not a PEM certificate"),
+        ("--ssl-keyfile absent", {}, "needs --ssl-certfile"),
+        ("--port {taken}", {}, "Address already in use"),
+    ],
+)
+def test_a_bad_setting_stops_the_start_with_one_line(tmp_path, flags, variables, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = f"--port 0 --state state --devices cpu {flags}".format(taken=taken.getsockname()[1])
+        run = subprocess.run(
+            [*COMMAND, "serve", *flags.split()],
+            env=clean_environment(**variables),
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+    assert run.returncode == 2
+    (line,) = run.stderr.splitlines()
+    assert message in line
+
+
+def test_listening_beyond_loopback_is_exposed_only_without_a_token():
+    locked = Tokens.load(Settings(), {"EMBEDGAUGE_ADMIN_TOKEN": "a"})
+    assert not any(is_exposed(host, Tokens()) for host in (Settings().host, "::1"))
+    assert all(is_exposed(host, Tokens()) for host in ("0.0.0.0", "::"))
+    assert not is_exposed("0.0.0.0", locked)
+
+
+def test_the_front_imports_no_torch():
+    check = "import sys, embedgauge.server.serving; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
