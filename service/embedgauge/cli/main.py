@@ -1,6 +1,7 @@
 """Picks the command, and turns whatever goes wrong into a short message and an exit status."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,11 @@ from embedgauge.errors import unknown_name
 
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
 # Only the chosen one is imported, which keeps --help quick.
-COMMANDS: dict[str, str] = {
-    # "name": "One line of help",
+COMMANDS = {
+    "score": "Score files of embeddings, and judge them against a baseline",
+    "compare": "Gate a candidate encoder against the current one",
+    "baseline": "Set, list or delete the baselines that verdicts need",
+    "demo": "Watch a broken encoder being caught, on generated data",
     "serve": "Run the HTTP service",
 }
 
@@ -39,6 +43,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a label need not fit the locale
     try:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -17,6 +17,8 @@ class Layout:
     ignore_columns: tuple[str, ...] = ()
     # A second file with the labels, and perhaps the ids, in the same order.
     labels: Path | None = None
+    # The labels may come from elsewhere, so the file may lack them and the columns to ignore.
+    lenient: bool = False
 
 
 USUAL_LAYOUT = Layout()

@@ -1,0 +1,131 @@
+"""The flags that several commands share. Those of the options come from their schema."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal, TypeVar, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from embedgauge.errors import InvalidOptionError
+from embedgauge.files.layout import Layout
+from embedgauge.wire.options import Options
+
+AnyOptions = TypeVar("AnyOptions", bound=Options)
+
+_METAVARS = {"scores": "LIST", "gate_score": "SCORE", "k": "N"}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def add_option_flags(
+    parser: argparse.ArgumentParser, kind: type[Options], shown: Collection[str] | None = None
+) -> None:
+    """Every option is accepted, as by the routes. `shown` lists those that --help mentions."""
+    group = parser.add_argument_group("options of the service")
+    for name, field in kind.model_fields.items():
+        text = _help(field) if shown is None or name in shown else argparse.SUPPRESS
+        if field.annotation is bool:
+            group.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=text)
+        else:
+            group.add_argument(flag_of(name), metavar=_metavar(name, field), help=text)
+
+
+def _help(field: FieldInfo) -> str:
+    text = str(field.description).replace("false leaves", "--no-record leaves").replace("%", "%%")
+    has_default = field.annotation is not bool and field.default not in (None, "")
+    return f"{text} (default: {field.default})" if has_default else text
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return "|".join(get_args(field.annotation))
+    return _METAVARS.get(name, "NAME" if field.annotation is str else "X")
+
+
+def given_flags(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, str]:
+    values = {name: getattr(arguments, name, None) for name in names}
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def options_of(arguments: argparse.Namespace, kind: type[AnyOptions]) -> AnyOptions:
+    try:
+        return kind.parse({}, given_flags(arguments, kind.model_fields))
+    except InvalidOptionError as error:
+        name, _, reason = error.detail.partition(":")
+        raise InvalidOptionError(f"{flag_of(name)}:{reason}") from None
+
+
+def add_layout_flags(
+    parser: argparse.ArgumentParser, *, vectors: bool = True, inputs: bool = True
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("what a file holds, where its names do not say")
+    if vectors:
+        group.add_argument(
+            "--vector-column",
+            metavar="NAME",
+            help="The column or array of vectors; or 'dim_*' or x,y,z for a column a dimension",
+        )
+    if inputs:
+        group.add_argument("--input-column", metavar="NAME", help="The text for the model")
+    group.add_argument("--label-column", metavar="NAME", help="The column or array of labels")
+    group.add_argument("--id-column", metavar="NAME", help="The column or array of ids")
+    group.add_argument("--ignore-columns", metavar="LIST", help="Columns to leave out")
+    group.add_argument(
+        "--labels", type=Path, metavar="FILE", help="A file of labels, in the order of the rows"
+    )
+    return group
+
+
+def layout_of(arguments: argparse.Namespace) -> Layout:
+    return Layout(
+        vector_column=getattr(arguments, "vector_column", None),
+        label_column=arguments.label_column,
+        id_column=arguments.id_column,
+        input_column=getattr(arguments, "input_column", None),
+        ignore_columns=tuple(filter(None, (arguments.ignore_columns or "").split(","))),
+        labels=arguments.labels,
+    )
+
+
+def add_place_flags(
+    parser: argparse.ArgumentParser, *, state: bool = True, device: bool = True
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("where it runs (in this process, unless --url is given)")
+    group.add_argument("--url", help="A running service; its token is read from EMBEDGAUGE_TOKEN")
+    if state:
+        group.add_argument(
+            "--state", metavar="DIR", help="The folder of baselines (default: as for serve)"
+        )
+    if device:
+        group.add_argument("--device", help="cpu, cuda or cuda:1 (default: a GPU if there is one)")
+    return group
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("files of inputs in place of vectors")
+    group.add_argument("--model", metavar="NAME", help="The ONNX encoder that makes the vectors")
+    group.add_argument("--models", metavar="DIR", help="The folder of models, as for serve")
+
+
+def add_json_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="Print each reply as a line of JSON")
+
+
+def add_report_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report", type=_writable, metavar="FILE.html", help="Also write a self-contained page"
+    )
+
+
+def _writable(text: str) -> Path:
+    """Checked before the work, which may be long."""
+    path = Path(text)
+    # The name also guards a data file, in `--report a.npz b.npz`.
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise argparse.ArgumentTypeError("give the name of a file that ends in .html")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    return path

@@ -1,0 +1,109 @@
+"""Does a command's work in this process. torch loads only once there is something to measure."""
+
+import time
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from embedgauge.batch import Batch
+from embedgauge.cli.backend import Scored
+from embedgauge.cli.progress import Advance, share_of
+from embedgauge.encoders.repository import Embedded, ModelRepository
+from embedgauge.files.inputs import Inputs
+from embedgauge.monitor.store import Store
+from embedgauge.server.settings import Settings
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.options import CompareOptions, Options
+from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import BaselineInfo
+
+if TYPE_CHECKING:
+    from embedgauge.evaluate.workbench import Workbench
+
+
+class LocalBackend:
+    def __init__(self, settings: Settings, store: Store, device: str, model: str | None) -> None:
+        self.limits = settings.limits
+        self._settings, self._store, self._device, self._model = settings, store, device, model
+        self._models = ModelRepository(None if model is None else settings.models)
+
+    def model_columns(self) -> list[str] | None:
+        return self._models.describe(self._model).columns
+
+    def score(self, rows: Batch | Inputs, options: Options, advance: Advance) -> Scored:
+        from embedgauge.evaluate.scoring import score_batch
+
+        bench = self._bench(advance if isinstance(rows, Batch) else lambda _: None)
+        if "encoder" in options.model_fields_set:
+            bench = replace(bench, find_baseline=self._store.find_baseline)
+        if isinstance(rows, Batch):
+            return Scored(score_batch(rows, options, bench), rows)
+        started = time.perf_counter()
+        made = self._embed(rows, advance)
+        result: ScoreResult = score_batch(made.batch, options, bench)
+        update = {
+            "warnings": [*made.notices, *result.warnings],
+            "provider": made.provider,
+            "seconds": round(time.perf_counter() - started, 6),
+        }
+        return Scored(result.model_copy(update=update), made.batch)
+
+    def record_non_finite(self, options: Options) -> None:
+        """This process has no metrics."""
+
+    def compare(
+        self, current: Batch, candidate: Batch, options: CompareOptions, advance: Advance
+    ) -> Comparison:
+        from embedgauge.evaluate.compare import compare_batches
+
+        return compare_batches(current, candidate, options, self._bench(advance, sweeps=3))
+
+    def set_baseline(
+        self, rows: Batch | Inputs, options: Options, advance: Advance
+    ) -> BaselineInfo:
+        from embedgauge.evaluate.baseline import build_baseline
+
+        if isinstance(rows, Inputs):
+            rows, advance = self._embed(rows, advance).batch, lambda _: None
+        info, payload = build_baseline(rows, options, self._bench(advance))
+        self._store.put_baseline(info, payload)
+        return info
+
+    def baselines(self) -> list[BaselineInfo]:
+        return self._store.list_baselines()
+
+    def delete_baseline(self, encoder: str, dataset: str) -> None:
+        self._store.delete_baseline(encoder, dataset)
+
+    @cached_property
+    def _resolved_device(self) -> str:
+        from embedgauge.scores.devices import resolve_devices
+
+        return resolve_devices(self._device)[0]
+
+    def _bench(self, advance: Advance, sweeps: int = 1) -> "Workbench":
+        """The first `sweeps` measurements share the progress bar."""
+        from embedgauge.evaluate.workbench import Workbench
+        from embedgauge.scores import engine
+
+        started = count()
+
+        def measure(*arguments: Any, **keywords: Any) -> Any:
+            index = next(started)
+            progress = share_of(advance, index, sweeps) if index < sweeps else None
+            return engine.measure(*arguments, **keywords, progress=progress)
+
+        device, sensitivity = self._resolved_device, self._settings.sensitivity
+        return Workbench(device, self.limits, sensitivity, measure=measure)
+
+    def _embed(self, rows: Inputs, advance: Advance) -> Embedded:
+        return self._models.embed(
+            self._model,
+            rows.inputs,
+            rows.labels,
+            rows.ids,
+            device=self._resolved_device,
+            limits=self.limits,
+            progress=advance,
+        )

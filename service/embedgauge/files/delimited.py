@@ -1,0 +1,157 @@
+"""CSV and TSV. Arrow parses the plain blocks quickly, and Python the rest, naming any fault."""
+
+import io
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import csv as arrow_csv
+
+from embedgauge.errors import InvalidInputError, quote
+from embedgauge.files.dialect import Dialect, Record, find_dialect, split_records
+from embedgauge.files.table import PIECE_VALUES, Cells, Piece, Table
+from embedgauge.files.text import open_text, read_block, read_line, read_lines
+
+_SWAP_MARKS = str.maketrans(",.", ".,")
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
+
+
+def open_delimited(path: Path, header_words: Collection[str]) -> Table:
+    with open_text(path) as stream:
+        dialect = find_dialect(read_block(stream), header_words)
+    rows = [_fit(record, dialect) for record in dialect.sample if record.cells != dialect.header]
+    sample = {name: [row[position] for row in rows] for position, name in enumerate(dialect.names)}
+    return Table(
+        sample,
+        partial(_read, path, dialect),
+        untyped=sample.keys(),
+        headerless=dialect.header is None,
+    )
+
+
+def _read(
+    path: Path, dialect: Dialect, names: Sequence[str], numeric: Collection[str]
+) -> Iterator[Piece]:
+    with open_text(path) as stream:
+        line = dialect.sample[0].line
+        for _ in range(line - 1):
+            read_line(stream)
+        while block := read_block(stream):
+            end = line + block.count("\n") + (not block.endswith("\n"))
+            if piece := _parse_plain(block, range(line, end), dialect, names, numeric):
+                yield piece
+                line = end
+                continue
+            # A quoted cell may run on past the block.
+            lines = _Counted(chain(io.StringIO(block), read_lines(stream)))
+            rows: list[Record] = []
+            for record in split_records(lines, dialect.delimiter, line):
+                # A header in the middle is what joining files with cat leaves.
+                if any(record.cells) and record.cells != dialect.header:
+                    rows.append(Record(record.line, _fit(record, dialect)))
+                is_last = line + lines.count >= end
+                if rows and (is_last or len(rows) * (len(dialect.names) + 16) > PIECE_VALUES // 4):
+                    yield _to_piece(rows, dialect, names, numeric)
+                    rows = []
+                if is_last:
+                    break
+            line += lines.count
+
+
+class _Counted(Iterator[str]):
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self.count = lines, 0
+
+    def __next__(self) -> str:
+        line = next(self._lines)
+        self.count += 1
+        return line
+
+
+def _parse_plain(
+    block: str, lines: range, dialect: Dialect, names: Sequence[str], numeric: Collection[str]
+) -> Piece | None:
+    """The block as Arrow reads it, where that is one row a line and surely what Python reads."""
+    last_line = block[block.rfind("\n", 0, -1) + 1 :]
+    if len(numeric) < 8 or last_line.count('"') % 2 or block.startswith("\ufeff"):
+        return None
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(block.encode()),
+            arrow_csv.ReadOptions(column_names=dialect.names, block_size=1 << 22),
+            arrow_csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values='"' in block),
+            arrow_csv.ConvertOptions(
+                include_columns=names,
+                column_types={n: pa.float64() if n in numeric else pa.string() for n in names},
+                null_values=[],
+                decimal_point=dialect.decimal,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != len(lines):
+        return None
+    numbers = table.select(list(numeric)).combine_chunks().to_batches()[0]
+    matrix = numbers.to_tensor(row_major=False).to_numpy()
+    columns: dict[str, Cells] = dict(zip(numbers.schema.names, matrix.T, strict=True))
+    for name in set(names).difference(numeric):
+        cells = [cell.strip() for cell in table[name].to_pylist()]
+        if any('"' in cell for cell in cells):
+            return None
+        columns[name] = cells
+    return None if _repeats_header(matrix, list(numeric)) else Piece(columns, lines)
+
+
+def _repeats_header(matrix: NDArray[np.float64], names: list[str]) -> bool:
+    """Only a header of bare numbers gets through Arrow as a row."""
+    if not all(name.isdecimal() for name in names):
+        return False
+    header = np.array([float(name) for name in names])
+    return bool((matrix[matrix[:, -1] == header[-1]] == header).all(axis=1).any())
+
+
+def _fit(record: Record, dialect: Dialect) -> list[str]:
+    width, cells = len(dialect.names), record.cells
+    if len(cells) < width or any(cells[width:]):
+        reference = "the header has" if dialect.header else "the other lines have"
+        remedy = f"; quote cells that hold {dialect.delimiter!r}" if len(cells) > width else ""
+        raise InvalidInputError(
+            f"line {record.line:,} has {len(cells):,} cell{'s' * (len(cells) > 1)} "
+            f"but {reference} {width:,}{remedy}"
+        )
+    return cells[:width]
+
+
+def _to_piece(
+    rows: list[Record], dialect: Dialect, names: Sequence[str], numeric: Collection[str]
+) -> Piece:
+    by_name = dict(zip(dialect.names, zip(*(row.cells for row in rows), strict=True), strict=True))
+    lines = [row.line for row in rows]
+    columns: dict[str, Cells] = {
+        name: _parse_numbers(name, by_name[name], lines, dialect.decimal)
+        if name in numeric
+        else list(by_name[name])
+        for name in names
+    }
+    return Piece(columns, lines)
+
+
+def _parse_numbers(
+    name: str, cells: Sequence[str], lines: list[int], decimal: str
+) -> NDArray[np.float64]:
+    numbers = []
+    for line, cell in zip(lines, cells, strict=True):
+        try:
+            numbers.append(float(cell if decimal == "." else cell.translate(_SWAP_MARKS)))
+        except ValueError:
+            if cell.lower() not in _MISSING:
+                raise InvalidInputError(
+                    f"line {line:,}: {quote(name)} is {quote(cell)}, "
+                    f"not a number such as -0{decimal}25"
+                ) from None
+            numbers.append(np.nan)
+    return np.array(numbers)

@@ -1,0 +1,204 @@
+"""Works out from a CSV or TSV's first lines how it is written, and where its table starts."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from embedgauge.errors import InvalidInputError, UndecodableError
+from embedgauge.files.cells import NUMBER
+from embedgauge.files.names import fold
+from embedgauge.files.printed import looks_printed
+from embedgauge.files.table import SAMPLE_ROWS, check_distinct
+from embedgauge.files.text import LONGEST_LINE
+
+# A comma comes late because it is also a decimal mark, and stands inside printed vectors.
+_DELIMITERS = "\t;,| "
+_PLAINLY_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    decimal: str
+    # The header as written, or None where the file has none.
+    header: list[str] | None
+    names: list[str]
+    # The first rows under the header.
+    sample: list[Record]
+
+
+def split_records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator[Record]:
+    """Every record, blank ones too, with the spaces around its cells removed."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for cells in reader:
+            yield Record(line, [cell.strip() for cell in cells])
+            line = first_line + reader.line_num
+    except csv.Error:
+        raise UndecodableError(
+            f"line {line:,} opens a quote that does not close at the end of its cell; "
+            'a " inside a quoted cell is written ""'
+        ) from None
+
+
+def find_dialect(head: str, header_words: Collection[str]) -> Dialect:
+    readings = {delimiter: _first_records(head, delimiter) for delimiter in _DELIMITERS}
+    delimiter = max(_DELIMITERS, key=lambda d: _plausibility(d, readings[d], header_words))
+    records = readings[delimiter]
+    if len(records) < 2:
+        # Reports the broken quote, if that is what cut the reading short.
+        list(islice(split_records(io.StringIO(head), delimiter), SAMPLE_ROWS))
+    if not records:
+        raise InvalidInputError("the file is empty")
+    start, has_header = _find_start(records, header_words)
+    _check_title(records[:start], records[start])
+    header = records[start].cells if has_header else None
+    sample = records[start + has_header :]
+    if not sample:
+        raise InvalidInputError("there is a header but no rows")
+    names = _name_columns(header, sample)
+    return Dialect(delimiter, _find_decimal(delimiter, sample), header, names, sample)
+
+
+def _first_records(head: str, delimiter: str) -> list[Record]:
+    filled = (record for record in split_records(io.StringIO(head), delimiter) if any(record.cells))
+    records: list[Record] = []
+    try:
+        for record in islice(filled, SAMPLE_ROWS):
+            records.append(record)  # what came before a fault is kept
+    except UndecodableError:
+        pass  # A wrong delimiter, or the head ends in a quoted cell. The full read will tell.
+    return records
+
+
+def _usual_width(records: list[Record]) -> int:
+    counts = Counter(len(record.cells) for record in records)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _plausibility(
+    delimiter: str, records: list[Record], header_words: Collection[str]
+) -> tuple[bool, ...]:
+    width = _usual_width(records)
+    rows = [record.cells for record in records if len(record.cells) == width]
+    # Spaces part the numbers of numpy.savetxt, but also the words of any title or sentence.
+    if delimiter == " " and not (rows and all(map(NUMBER.fullmatch, filter(None, rows[-1])))):
+        return (False,)
+    header = _find_named_header(records, header_words)
+    named = header is not None
+    wide_header = header is not None and len(records[header].cells) > 1
+    splits = width > 1 and 2 * len(rows) >= len(records)
+    has_values = bool(rows) and any(map(_is_value, rows[-1]))
+    return (bool(records), wide_header, named, splits and has_values, splits, len(records) > 1)
+
+
+def _is_value(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell)) or looks_printed(cell)
+
+
+def _may_be_header(cells: list[str]) -> bool:
+    """A header's only numbers are those by which pandas names columns: distinct and whole."""
+    values = [cell for cell in cells if _is_value(cell)]
+    return all(map(str.isdecimal, values)) and len(set(values)) == len(values)
+
+
+def _find_named_header(records: list[Record], header_words: Collection[str]) -> int | None:
+    width = _usual_width(records)
+    best, best_fit = None, (False, 0)
+    for position, record in enumerate(records):
+        known = sum(fold(cell) in header_words for cell in record.cells)
+        fit = (len(record.cells) == width, known)
+        is_lone_word = sum(map(bool, record.cells)) == 1 and len(record.cells) > 2
+        if not _may_be_header(record.cells):
+            if len(record.cells) == width:
+                break
+        elif known and fit > best_fit and not is_lone_word:
+            best, best_fit = position, fit
+        if best is not None and best_fit[0] and position > best + 5:
+            break
+    return best
+
+
+def _find_start(records: list[Record], header_words: Collection[str]) -> tuple[int, bool]:
+    """The first record of the table, and whether it is a header."""
+    width = _usual_width(records)
+    fullest = max(sum(map(bool, record.cells)) for record in records if len(record.cells) == width)
+    full = next(
+        position
+        for position, record in enumerate(records)
+        if 2 * sum(map(bool, record.cells)) > fullest or (len(record.cells) == width == 2)
+        if any(record.cells[1:]) or fullest == 1
+    )
+    named = _find_named_header(records, header_words)
+    if named is not None and (len(records[named].cells) > 1 or width == 1 or named >= full):
+        return named, True
+    cells = records[full].cells
+    values = [cell for cell in cells if _is_value(cell)]
+    if not values:
+        return full, True
+    if not any(values == [str(first + n) for n in range(len(values))] for first in (0, 1)):
+        return full, False
+    return full, _counts_columns(records[full], records[full + 1 :], len(values))
+
+
+def _counts_columns(first: Record, rest: list[Record], numbers: int) -> bool:
+    """Whether a first line with 0, 1, 2, … names the columns, as pandas does, or is a row."""
+    below = [cell for record in rest for cell in record.cells if NUMBER.fullmatch(cell)]
+    if numbers >= 8 or (numbers > 1 and not all(cell.lstrip("+-").isdecimal() for cell in below)):
+        return True
+    if numbers == 1:
+        return False
+    raise InvalidInputError(
+        f"line {first.line:,} could be a header or a row; give the columns names such as d0, d1"
+    )
+
+
+def _check_title(title: list[Record], first: Record) -> None:
+    """What stands above the table is skipped, so it must not be a damaged row."""
+    for record in title:
+        values = sum(map(_is_value, record.cells))
+        if any(map(looks_printed, record.cells)) or 2 * values > sum(map(bool, record.cells)):
+            raise InvalidInputError(
+                f"line {record.line:,} holds numbers but does not match the table that starts "
+                f"at line {first.line:,}; complete or remove it"
+            )
+
+
+def _name_columns(header: list[str] | None, sample: list[Record]) -> list[str]:
+    if header is None:
+        width = _usual_width(sample)
+        while width > 1 and not any(any(record.cells[width - 1 :]) for record in sample):
+            width -= 1  # a delimiter at the end of every line
+        return [str(position + 1) for position in range(width)]
+    # numpy.savetxt writes its header as a comment.
+    names = [header[0].removeprefix("# "), *header[1:]]
+    while not names[-1] and not any(any(record.cells[len(names) - 1 :]) for record in sample):
+        names.pop()
+    names = [name or f"Unnamed: {position}" for position, name in enumerate(names)]
+    for position, name in enumerate(names):
+        if name.startswith("Unnamed: ") and name in names[:position]:
+            names[position] += f".{position}"  # saved with its index twice
+    check_distinct(names)
+    return names
+
+
+def _find_decimal(delimiter: str, sample: list[Record]) -> str:
+    numbers = [cell for record in sample for cell in record.cells[:64] if NUMBER.fullmatch(cell)]
+    points = sum("." in cell for cell in numbers)
+    if delimiter == ";":
+        return "," if sum("," in cell for cell in numbers) >= points else "."
+    # 1,234 alone could be a thousand, so it is left to be refused.
+    commas = sum(bool(_PLAINLY_DECIMAL_COMMA.fullmatch(cell)) for cell in numbers)
+    return "," if commas > points else "."

@@ -1,0 +1,109 @@
+"""A folder that is one table in parts, as Spark, Dask and Hugging Face datasets write them."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from embedgauge.errors import EmbedgaugeError, InvalidInputError, quote
+from embedgauge.files.names import listing
+from embedgauge.files.table import Piece, Table
+
+_PART = re.compile(r"part[-._]\d.*")
+_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})(-\w+)?\.\w+")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def open_folder(folder: Path, open_part: Callable[[Path], Table]) -> Table:
+    def attempt(part: Path) -> Table:
+        try:
+            return open_part(part)
+        except EmbedgaugeError as error:
+            raise type(error)(f"{part.relative_to(folder)}: {error.detail}") from None
+
+    tables = {part.relative_to(folder): attempt(part) for part in _find_parts(folder)}
+    first_name, first = next(
+        (item for item in tables.items() if any(map(len, item[1].sample.values()))),
+        next(iter(tables.items())),
+    )
+
+    def read(names: Sequence[str], numeric: Collection[str]) -> Iterator[Piece]:
+        for part, table in tables.items():
+            yield from _read_part(part, table, names, numeric)
+
+    keys = {key: [value] for key, value in _partition_keys(first_name).items()}
+    sample = {**keys, **first.sample}
+    lengths = {}
+    if all(table.lengths for table in tables.values()):
+        lengths = dict.fromkeys(sample, sum(max(t.lengths.values()) for t in tables.values()))
+    untyped = {*first.untyped, *(keys.keys() - first.sample.keys())}
+    return Table(sample, read, lengths, untyped, first.headerless)
+
+
+def _read_part(
+    part: Path, table: Table, names: Sequence[str], numeric: Collection[str]
+) -> Iterator[Piece]:
+    keys = _partition_keys(part)
+    stored = [name for name in names if name in table.sample]
+    if missing := [name for name in names if name not in table.sample and name not in keys]:
+        raise InvalidInputError(f"{part} lacks the column {quote(missing[0])} of the other parts")
+    try:
+        for piece in table.read(stored or list(table.sample)[:1], numeric):
+            rows = len(next(iter(piece.columns.values())))
+            constants = {key: [value] * rows for key, value in keys.items()}
+            yield replace(piece, columns={**constants, **piece.columns}, part=str(part))
+    except EmbedgaugeError as error:
+        raise type(error)(f"{part}: {error.detail}") from None
+
+
+def _partition_keys(part: Path) -> dict[str, str | None]:
+    """`partitionBy("label")` moves that column out of the files, into folders named label=…"""
+    pairs = (unquote(name).partition("=") for name in part.parent.parts)
+    return {key: None if value == _NULL_PARTITION else value for key, _, value in pairs}
+
+
+def _find_parts(folder: Path) -> list[Path]:
+    if (folder / "_delta_log").exists():
+        raise InvalidInputError(
+            "a Delta table keeps deleted rows in its folder; export it as plain Parquet"
+        )
+    if (folder / "_temporary").exists():
+        raise InvalidInputError("Spark has not finished writing this folder: it holds _temporary")
+    entries = _visible(folder)
+    parts = _partitioned(folder) or [path for path in entries if _PART.fullmatch(path.name)]
+    # Spark leaves an empty file for a partition with no rows.
+    parts = [part for part in parts or _find_shards(entries) if part.stat().st_size]
+    if not parts:
+        raise InvalidInputError(
+            "this folder holds no part files of one table; name what to read among "
+            + listing(entry.name for entry in entries)
+        )
+    return parts
+
+
+def _visible(folder: Path) -> list[Path]:
+    """In the order of their numbers, so that part.10 follows part.9."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
+    return sorted(entries, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
+
+
+def _partitioned(folder: Path) -> list[Path]:
+    parts: list[Path] = []
+    for child in _visible(folder):
+        if "=" in child.name and child.is_dir():
+            parts += _partitioned(child) or [path for path in _visible(child) if path.is_file()]
+    return parts
+
+
+def _find_shards(entries: list[Path]) -> list[Path]:
+    shards = {path: match for path in entries if (match := _SHARD.fullmatch(path.name))}
+    splits = sorted({match["split"] for match in shards.values()})
+    if len(splits) > 1:
+        raise InvalidInputError(f"this folder mixes the splits {listing(splits)}; name one's files")
+    for match in shards.values():
+        if int(match["count"]) != len(shards):
+            raise InvalidInputError(
+                f"this folder has {len(shards)} of {int(match['count'])} shards"
+            )
+    return list(shards)

@@ -1,0 +1,112 @@
+"""Reads what a model takes: texts, or rows of named numbers, with their labels and ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.errors import InvalidInputError, TooLargeError
+from embedgauge.files.cells import to_numbers
+from embedgauge.files.formats import errors_naming, open_table, suffix_of
+from embedgauge.files.identities import to_values
+from embedgauge.files.layout import USUAL_LAYOUT, Layout
+from embedgauge.files.metadata import read_metadata
+from embedgauge.files.names import TEXT, find_named, find_usual, header_words, listing, only
+from embedgauge.files.scan import Identities, Scan
+from embedgauge.files.table import CellError, Piece, Table
+from embedgauge.files.text import open_lines
+from embedgauge.labels import Label
+from embedgauge.limits import DEFAULT_LIMITS, Limits
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    # Texts, or one dictionary of numbers a row, in which an empty cell is NaN.
+    inputs: list[Any]
+    identities: Identities
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def labels(self) -> list[Label] | None:
+        return self.identities.labels
+
+    @property
+    def ids(self) -> list[Label] | None:
+        return self.identities.ids
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: NDArray[np.integer[Any]] | None = None) -> "Inputs":
+        if rows is None:
+            return self
+        return Inputs([self.inputs[row] for row in rows.tolist()], self.identities.take(rows))
+
+
+def read_inputs(
+    path: Path,
+    layout: Layout = USUAL_LAYOUT,
+    columns: Sequence[str] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+    by: str | None = None,
+) -> Inputs:
+    """Texts, or with `columns` a tabular model's rows. At most `limits.max_vectors` of them."""
+    path = Path(path)
+    inputs: list[Any] = []
+
+    def add(piece: Piece) -> None:
+        inputs.extend(
+            _texts(scan, piece, *names) if columns is None else _rows(scan, piece, names, columns)
+        )
+        if max(len(inputs), table.lengths.get(names[0], 0)) > limits.max_vectors:
+            raise TooLargeError(
+                f"a batch is limited to {limits.max_vectors:,} rows; "
+                "use a sample, or score in smaller ones with --batch-size"
+            )
+
+    with errors_naming(path):
+        if columns is None and suffix_of(path) == ".txt":
+            table = open_lines(path, "text")
+        else:
+            table = open_table(path, header_words(layout, [by, *(columns or ())]), limits)
+        scan = Scan.of(table, layout, by, reserved=columns or ())
+        if columns is None:
+            names = [_find_text(table, scan.free, layout.input_column)]
+        else:
+            names = [find_named(name, table.sample) for name in columns]
+        identities = scan.run(names, add, numeric=columns is not None)
+    if layout.labels is None:
+        return Inputs(inputs, identities, scan.notes)
+    identities, notes = read_metadata(layout, by, scan, identities, limits)
+    return Inputs(inputs, identities, scan.notes + notes)
+
+
+def _find_text(table: Table, free: Sequence[str], asked: str | None) -> str:
+    if asked is not None:
+        return find_named(asked, table.sample)
+    name = find_usual(TEXT, free, lambda _: True) or only(TEXT, free)
+    if name is None:
+        raise InvalidInputError(f"found no text among {listing(table.sample)}; use {TEXT.flag}")
+    return name
+
+
+def _texts(scan: Scan, piece: Piece, name: str) -> list[str]:
+    with scan.placing(name):
+        texts = to_values(piece.columns[name])
+        for row, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise CellError(row, "is empty" if text is None else "is not text")
+    return texts
+
+
+def _rows(
+    scan: Scan, piece: Piece, names: Sequence[str], columns: Sequence[str]
+) -> list[dict[str, float]]:
+    numbers = []
+    for name in names:
+        with scan.placing(name):
+            numbers.append(to_numbers(piece.columns[name]).astype(np.float64).tolist())
+    return [dict(zip(columns, row, strict=True)) for row in zip(*numbers, strict=True)]

@@ -1,0 +1,90 @@
+"""The names that columns usually have, and finding the one that a user means."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from embedgauge.errors import InvalidInputError, quote
+from embedgauge.files.layout import Layout
+
+
+@dataclass(frozen=True)
+class Role:
+    noun: str
+    flag: str
+    usual: tuple[str, ...]
+    # Taken only where the file has none of the usual ones.
+    possible: tuple[str, ...]
+
+
+# fmt: off
+VECTORS = Role("vectors", "--vector-column",
+               ("embedding", "embeddings", "vector", "vectors", "features"),
+               ("emb", "embs", "vec", "vecs", "feature", "feats", "values", "x"))
+LABELS = Role("labels", "--label-column",
+              ("label", "labels", "class", "classes", "target", "targets"),
+              ("category", "intent", "label_id", "class_id", "y", "arr_1"))
+IDS = Role("ids", "--id-column", ("id", "ids"), ("_id", "row_id", "doc_id", "uid", "uuid"))
+TEXT = Role("text", "--input-column",
+            ("text", "texts", "input", "inputs", "sentence", "sentences"),
+            ("query", "utterance", "question", "content", "document"))
+# fmt: on
+
+# What pandas, Spark and R call a row number. It is never a dimension.
+_ROW_NUMBER = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row")
+_ID_LIKE = re.compile(r".*([ _.-](?i:id|label|class|index)|[a-z]I[Dd])")
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether the name alone shows that a numeric column is not a dimension."""
+    folded = fold(name)
+    named = folded in (*LABELS.usual, *IDS.usual, *IDS.possible)
+    return named or bool(_ROW_NUMBER.fullmatch(folded) or _ID_LIKE.fullmatch(name))
+
+
+def header_words(layout: Layout, more: Iterable[str | None] = ()) -> set[str]:
+    """Names that mark a line of a text file as its header."""
+    given = (layout.vector_column, layout.label_column, layout.id_column, layout.input_column)
+    words = {fold(name) for name in (*given, *layout.ignore_columns, *more) if name}
+    for role in (VECTORS, LABELS, IDS, TEXT):
+        words.update(role.usual, role.possible)
+    return {word for word in words if not word.isdigit()}
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    shown = [quote(name) for name in names]
+    if len(shown) > most:
+        shown[most - 2 : -2] = ["…"]
+    return ", ".join(shown) or "none"
+
+
+def find_named(name: str, names: Collection[str]) -> str:
+    """The column that a user named, in any letter case."""
+    if name in names:
+        return name
+    matches = [other for other in names if fold(other) == fold(name)]
+    if len(matches) != 1:
+        raise InvalidInputError(
+            f"there is no column {quote(name)}; there are {listing(matches or names)}"
+        )
+    return matches[0]
+
+
+def find_usual(role: Role, names: Sequence[str], fits: Callable[[str], bool]) -> str | None:
+    """The one column with a name usual for the role. `fits` judges a column by its cells."""
+    usual = [name for name in names if fold(name) in role.usual]
+    possible = [name for name in names if fold(name) in role.possible and fits(name)]
+    # A usual name that does not fit is still chosen, so that its fault gets reported.
+    return only(role, [name for name in usual if fits(name)] or usual or possible)
+
+
+def only(role: Role, candidates: Sequence[str]) -> str | None:
+    if len(candidates) > 1:
+        raise InvalidInputError(
+            f"the {role.noun} could be any of {listing(candidates)}; choose with {role.flag}"
+        )
+    return candidates[0] if candidates else None

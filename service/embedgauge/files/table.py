@@ -1,0 +1,75 @@
+"""What every format is read into: named columns that arrive a piece at a time."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from embedgauge.errors import EmbedgaugeError, InvalidInputError, UndecodableError, quote
+
+# One column's cells, a row each. An array of two or three axes is a column of vectors.
+Cells = list[Any] | NDArray[Any]
+
+SAMPLE_ROWS = 100
+PIECE_VALUES = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some consecutive rows."""
+
+    columns: Mapping[str, Cells]
+    # In a text file, the line on which each row starts.
+    lines: Sequence[int] | None = None
+    # In a folder, the file that the rows are from.
+    part: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    # The first rows of every column, by which to tell what each holds.
+    sample: Mapping[str, Cells]
+    # Called with the columns wanted, and those among them that must hold numbers.
+    read: Callable[[Sequence[str], Collection[str]], Iterator[Piece]]
+    # Each column's number of rows, where the format says so up front. Arrays may disagree.
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    # Columns whose format has no types, so that 7 and True arrive as text.
+    untyped: Collection[str] = ()
+    # The file has no names: the columns are called "1", "2" and so on.
+    headerless: bool = False
+    notes: Sequence[str] = ()
+
+
+class CellError(Exception):
+    """A bad cell. Whoever holds its piece knows where in the file that is."""
+
+    def __init__(
+        self, row: int, complaint: str, kind: type[EmbedgaugeError] = InvalidInputError
+    ) -> None:
+        self.row, self.complaint, self.kind = row, complaint, kind
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InvalidInputError(f"two columns are named {quote(name)}; rename one")
+        seen.add(name)
+
+
+def check_lengths(lengths: Mapping[str, int], names: Sequence[str]) -> int:
+    """The number of rows that these columns share."""
+    rows = lengths[names[0]]
+    for name in names:
+        if lengths[name] != rows:
+            raise InvalidInputError(
+                f"{quote(name)} has {lengths[name]:,} entries but {quote(names[0])} has "
+                f"{rows:,} rows; give one for each row"
+            )
+    return rows
+
+
+def damaged(format_name: str, error: Exception) -> UndecodableError:
+    reason = str(error).partition("\n")[0][:120]
+    return UndecodableError(f"not a whole {format_name} file: cut short or damaged ({reason})")

@@ -1,0 +1,56 @@
+"""Reads a text file a block of whole lines at a time."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from embedgauge.errors import TooLargeError, UndecodableError
+from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, damaged
+from embedgauge.limits import MIB
+
+BLOCK_CHARACTERS = 8 * MIB
+LONGEST_LINE = 16 * MIB
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise UndecodableError("the text is not UTF-8; save it again as UTF-8") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise damaged("gzip", error) from None
+
+
+def read_block(stream: IO[str]) -> str:
+    """Some whole lines, or nothing at the end of the file."""
+    return stream.read(BLOCK_CHARACTERS) + read_line(stream)
+
+
+def read_line(stream: IO[str]) -> str:
+    line = stream.readline(LONGEST_LINE)
+    if len(line) == LONGEST_LINE:
+        raise TooLargeError(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
+    return line
+
+
+def read_lines(stream: IO[str]) -> Iterator[str]:
+    return iter(lambda: read_line(stream), "")
+
+
+def open_lines(path: Path, name: str) -> Table:
+    """A table of one column, with a row for each line that is not blank."""
+
+    def read(*_: object) -> Iterator[Piece]:
+        with open_text(path) as stream:
+            rows = (item for item in enumerate(read_lines(stream), 1) if not item[1].isspace())
+            while lines := dict(islice(rows, SAMPLE_ROWS)):
+                yield Piece({name: [line.strip() for line in lines.values()]}, list(lines))
+
+    return Table(next(read(), Piece({})).columns, read, untyped=[name])
