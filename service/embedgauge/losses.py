@@ -115,7 +115,8 @@ def _triplet_loss(
         return None
 
     distances = _squared_distances(_widen(embeddings))
-    nearest = torch.where(negative, distances, torch.inf).topk(k, largest=False).values
+    # Added, not filled in: infinity would rank ahead of a NaN and hide it from the loss.
+    nearest = (distances + torch.where(negative, 0, torch.inf)).topk(k, largest=False).values
     excess = float(margin) - nearest[counted]
     if with_positives:
         positive = (~negative).fill_diagonal_(False)

@@ -11,6 +11,7 @@ from embedgauge.errors import InvalidInputError, NonFiniteError, quote
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MISSING_SHOWN = 5
+_NUMBERS: tuple[type, ...] = (float, int, Real, np.bool_)
 
 
 def list_rows(inputs: Any) -> list[Any]:
@@ -59,11 +60,11 @@ def _name_columns(names: Sequence[str]) -> str:
 
 
 def _read_number(place: str, column: str, value: Any) -> Any:
-    if value is not None and not isinstance(value, float | int | Real | np.bool_):
+    if value is not None and not isinstance(value, _NUMBERS):
         raise InvalidInputError(
             f"{place} holds {_kind(value)} in {_name_columns([column])}; it must be a number"
         )
-    if value is None or not abs(value) <= _FLOAT32_MAX:
+    if value is None or not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise NonFiniteError(
             f"{place} holds no finite float32 number in {_name_columns([column])}; "
             "fill it in or leave the row out"

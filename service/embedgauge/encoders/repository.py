@@ -14,7 +14,7 @@ from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, TextManifest, 
 from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
 from embedgauge.labels import read_column
 from embedgauge.limits import DEFAULT_LIMITS, Limits
-from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList
+from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, truncation_notices
 from embedgauge.wire.reply import Notice
 
 MAX_LOADED = 4
@@ -23,8 +23,12 @@ MAX_LOADED = 4
 @dataclass(frozen=True, eq=False)
 class Embedded:
     batch: Batch
-    notices: list[Notice]
     provider: str
+    truncated: int
+
+    @property
+    def notices(self) -> list[Notice]:
+        return truncation_notices(self.truncated, self.batch.rows)
 
 
 class _Encoder(Protocol):
@@ -32,8 +36,8 @@ class _Encoder(Protocol):
 
     def encode(
         self, inputs: Any, limits: Limits, progress: Callable[[float], None], /
-    ) -> tuple[NDArray[np.float32], list[Notice]]:
-        """Vectors shaped (rows, partitions, dimensions)."""
+    ) -> tuple[NDArray[np.float32], int]:
+        """Vectors shaped (rows, partitions, dimensions), and how many inputs were cut short."""
 
 
 class ModelRepository:
@@ -67,7 +71,7 @@ class ModelRepository:
         *,
         device: str = "cpu",
         limits: Limits = DEFAULT_LIMITS,
-        progress: Callable[[float], None] = lambda fraction: None,
+        progress: Callable[[float], None] | None = None,
     ) -> Embedded:
         """Checks everything that a user gave, and only then runs the model."""
         path = self._find(model)
@@ -78,11 +82,11 @@ class ModelRepository:
             if column is not None:
                 read_column(field, column, len(rows))
         encoder = self._load(path, manifest, device)
-        vectors, notices = encoder.encode(checked, limits, progress)
+        vectors, truncated = encoder.encode(checked, limits, progress or (lambda _: None))
         batch = make_batch(vectors, labels, ids, field=f"{model}'s output", limits=limits)
         if manifest.normalize:
             _scale_to_unit_length(batch.vectors)
-        return Embedded(batch, notices, encoder.provider)
+        return Embedded(batch, encoder.provider, truncated)
 
     def _manifest_paths(self) -> dict[str, Path]:
         found = self._folder.glob(f"[!.]*/{MANIFEST_NAME}") if self._folder else ()

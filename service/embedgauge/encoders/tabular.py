@@ -9,7 +9,6 @@ from embedgauge.encoders.graph import Graph
 from embedgauge.encoders.manifest import TabularManifest
 from embedgauge.encoders.partitions import partition_masks
 from embedgauge.limits import Limits
-from embedgauge.wire.reply import Notice
 
 _ROWS_PER_RUN = 1024
 
@@ -27,14 +26,14 @@ class TabularEncoder:
 
     def encode(
         self, table: NDArray[np.float32], limits: Limits, progress: Callable[[float], None]
-    ) -> tuple[NDArray[np.float32], list[Notice]]:
+    ) -> tuple[NDArray[np.float32], int]:
         pieces = []
         for start in range(0, len(table), _ROWS_PER_RUN):
             rows = table[start : start + _ROWS_PER_RUN]
             pieces.append(np.stack([self._encode_partition(rows, mask) for mask in self._masks], 1))
             limits.check_shape("inputs", len(table), pieces[-1].shape[-1])
             progress((start + len(rows)) / len(table))
-        return np.concatenate(pieces), []
+        return np.concatenate(pieces), 0
 
     def _encode_partition(
         self, rows: NDArray[np.float32], mask: NDArray[np.float32]

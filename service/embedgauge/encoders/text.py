@@ -11,10 +11,11 @@ from embedgauge.encoders.graph import Graph, blame, fetch
 from embedgauge.encoders.manifest import Pooling, TextManifest
 from embedgauge.errors import InvalidInputError
 from embedgauge.limits import Limits
-from embedgauge.wire.reply import Notice
 
 # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
 _TOKENS_PER_RUN = {"CPUExecutionProvider": 512, "CUDAExecutionProvider": 16_384}
+
+Tokens = NDArray[np.int64]
 
 
 class TextEncoder:
@@ -32,7 +33,7 @@ class TextEncoder:
 
     def encode(
         self, texts: list[str], limits: Limits, progress: Callable[[float], None]
-    ) -> tuple[NDArray[np.float32], list[Notice]]:
+    ) -> tuple[NDArray[np.float32], int]:
         tokens, truncated = self._tokenize_within_limit(texts)
         lengths = np.array([len(ids) for ids in tokens])
         if not lengths.all():
@@ -40,32 +41,32 @@ class TextEncoder:
         order, pieces, done = [], [], 0
         for rows in _batches(lengths, _TOKENS_PER_RUN[self.provider]):
             order.append(rows)
-            pieces.append(self._encode_batch(np.array([tokens[row] for row in rows])))
+            pieces.append(self._encode_batch(np.stack([tokens[row] for row in rows])))
             limits.check_shape("inputs", len(texts), pieces[-1].shape[-1])
             done += len(rows) * lengths[rows[0]]
             progress(done / lengths.sum())
         vectors = np.concatenate(pieces)[np.argsort(np.concatenate(order))]
-        return vectors[:, None], self._notices(truncated, len(texts))
+        return vectors[:, None], truncated
 
-    def _tokenize(self, texts: list[str], longest: int) -> list[list[int]]:
+    def _tokenize(self, texts: list[str], longest: int) -> list[Tokens]:
         encodings = self._tokenizer.encode_batch(
             [self._manifest.prefix + text for text in texts],
             padding=None,
             truncation=tokenizers.Truncation(longest),
         )
-        return [encoding.ids for encoding in encodings]
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
-    def _tokenize_within_limit(self, texts: list[str]) -> tuple[list[list[int]], list[int]]:
-        """Each text's tokens, and which texts were cut: those that can fill one token more."""
+    def _tokenize_within_limit(self, texts: list[str]) -> tuple[list[Tokens], int]:
+        """Each text's tokens, and how many were cut: those that can fill one token more."""
         limit = self._manifest.max_length
         tokens = self._tokenize(texts, limit + 1)
         truncated = [row for row, ids in enumerate(tokens) if len(ids) > limit]
         cut = self._tokenize([texts[row] for row in truncated], limit)
         for row, ids in zip(truncated, cut, strict=True):
             tokens[row] = ids
-        return tokens, truncated
+        return tokens, len(truncated)
 
-    def _encode_batch(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+    def _encode_batch(self, ids: Tokens) -> NDArray[np.float32]:
         states = self._graph.run(
             {
                 "input_ids": ids,
@@ -81,15 +82,6 @@ class TextEncoder:
                 "pooling", f"{pooling!r} needs an output shaped {wanted}, not {states.shape}"
             )
         return _POOLS[pooling](states)
-
-    def _notices(self, truncated: list[int], total: int) -> list[Notice]:
-        if not truncated:
-            return []
-        message = (
-            f"{len(truncated):,} of {total:,} inputs were cut to the model's "
-            f"{self._manifest.max_length:,} tokens, the first being row {truncated[0]}"
-        )
-        return [Notice(code="truncated", message=message)]
 
 
 # Copies, since a view would keep every token's state alive.

@@ -28,7 +28,12 @@ class ModelList(Reply):
 
 
 class Provenance(Reply):
-    """How a set of vectors was made."""
+    """How a model made a set of vectors."""
 
-    provider: str | None = Field(description="The onnxruntime provider; null for an endpoint")
-    warnings: list[Notice]
+    provider: str
+    truncated: int = Field(0, description="How many inputs were longer than the model reads")
+
+
+def truncation_notices(truncated: int, rows: int) -> list[Notice]:
+    message = f"{truncated:,} of {rows:,} inputs were cut to the model's max_length"
+    return [Notice(code="truncated", message=message)] if truncated else []

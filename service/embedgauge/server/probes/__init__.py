@@ -1,0 +1,1 @@
+"""Scheduled runs of a labelled set through a model or a live endpoint."""

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from embedgauge.encoders.repository import ModelRepository
+from embedgauge.errors import ConfigError, InvalidInputError, NonFiniteError, TooLargeError
+from embedgauge.limits import Limits
+from tests.support.models import STATES, WORDS, text_model
+
+
+def states(text):
+    return STATES[[WORDS.index(word) for word in f"[CLS] {text} [SEP]".split()]]
+
+
+@pytest.fixture
+def embed(tmp_path):
+    def embed(inputs, **manifest):
+        text_model(tmp_path / "toy", **manifest)
+        return ModelRepository(tmp_path).embed("toy", inputs)
+
+    return embed
+
+
+@pytest.mark.parametrize(
+    ("manifest", "pool"),
+    [
+        ({"pooling": "mean"}, lambda states: states.mean(0)),
+        ({"pooling": "max"}, lambda states: states.max(0)),
+        ({"pooling": "cls"}, lambda states: states[0]),
+        ({"pooling": "last"}, lambda states: states[-1]),
+        ({"pooling": "none", "output": "pooled"}, lambda states: states.min(0)),
+        ({"normalize": True}, lambda states: states.sum(0) / np.linalg.norm(states.sum(0))),
+    ],
+)
+def test_pooling(embed, manifest, pool):
+    texts = ["a b c a", "b", "", "c c"]
+    made = embed(texts, **manifest)
+    assert np.allclose(made.batch.vectors[:, 0], [pool(states(text)) for text in texts], atol=1e-6)
+    assert (made.provider, made.notices) == ("CPUExecutionProvider", [])
+
+
+def test_vectors_come_back_in_the_order_given(tmp_path):
+    text_model(tmp_path / "toy", max_length=1000)
+    repository = ModelRepository(tmp_path)
+
+    @settings(max_examples=30, derandomize=True, deadline=None)
+    @given(st.lists(st.sampled_from([1, 2, 3, 200, 700]), min_size=1, max_size=30))
+    def check(lengths):
+        random = np.random.default_rng(0)
+        texts = [" ".join(random.choice(["a", "b", "c"], length)) for length in lengths]
+        fractions = []
+        vectors = repository.embed("toy", texts, progress=fractions.append).batch.vectors
+        assert np.allclose(vectors[:, 0], [states(text).mean(0) for text in texts], atol=1e-5)
+        assert fractions == sorted(fractions)
+        assert fractions[-1] == 1
+
+    check()
+
+
+def test_cut_inputs_are_counted_and_keep_their_prefix_and_special_tokens(embed):
+    made = embed(["a b", "a b c", "c", "b " * 100_000], max_length=5, prefix="query ")
+    kept = ["query a b", "query a b", "query c", "query b b"]
+    assert np.allclose(made.batch.vectors[:, 0], [states(text).mean(0) for text in kept], atol=1e-6)
+    [notice] = made.notices
+    assert notice.code == "truncated"
+    assert notice.message.startswith("2 of 4 inputs")
+
+
+def test_takes_an_array_of_text(embed):
+    assert np.allclose(embed(np.array(["a b"])).batch.vectors[0, 0], states("a b").mean(0))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ("a b", "inputs must be a list"),
+        ([], "inputs must be a list"),
+        (["a", None], "row 1 is null; this model takes text"),
+        (["a", 3], "row 1 is a number"),
+        ([["a", "b"]], "row 0 is a list"),
+        ([{"text": "a"}], "row 0 is an object"),
+        (["a", "\ud800"], "row 1 is not valid UTF-8"),
+        (["a", " "], "row 1 has no tokens"),
+    ],
+)
+def test_bad_inputs_are_refused_by_row(embed, inputs, message):
+    with pytest.raises(InvalidInputError, match=message):
+        embed(inputs, special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        ({"pooling": "none"}, r"pooling: 'none' needs an output shaped \(rows, dimensions\)"),
+        ({"output": "pooled"}, "pooling: 'mean' needs an output shaped"),
+        ({"output": "state"}, "output: unknown output 'state'; did you mean 'states'"),
+        ({"max_length": 3, "prefix": "query "}, "max_length: must exceed the 3 "),
+        ({"tokenizer": "model.toml"}, "tokenizer: "),
+        ({"states": STATES[:3]}, "weights: the model failed: "),
+    ],
+)
+def test_a_manifest_that_does_not_fit_its_model_is_blamed(embed, manifest, message):
+    with pytest.raises(ConfigError, match=rf"toy/model\.toml: {message}"):
+        embed(["a"], **manifest)
+
+
+def test_a_model_that_emits_nan_is_named_with_the_row(embed):
+    broken = STATES.copy()
+    broken[WORDS.index("c")] = np.nan
+    with pytest.raises(NonFiniteError, match="toy's output row 2 holds NaN"):
+        embed(["a", "b", "c"], states=broken, normalize=True)
+
+
+def test_normalizing_leaves_a_zero_vector_at_zero(embed):
+    assert not embed(["a"], states=STATES * 0, normalize=True).batch.vectors.any()
+
+
+def test_too_wide_an_output_is_refused_at_the_first_batch(tmp_path):
+    text_model(tmp_path / "toy")
+    with pytest.raises(TooLargeError, match="4 dimensions"):
+        ModelRepository(tmp_path).embed(
+            "toy", ["a", "a b"], limits=Limits(max_dimensions=3), progress=pytest.fail
+        )

@@ -1,0 +1,260 @@
+"""Probes in a real server, against a loopback endpoint that serves the real MiniLM."""
+
+import shutil
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import pytest
+
+from embedgauge.encoders.repository import ModelRepository
+from tests.support.endpoint import fake_endpoint
+from tests.support.models import MODELS, SENTENCES, WINE_SET, read_rows, text_model, toml
+from tests.support.server import serve, wait_until
+
+KEY = "sk-test-0123456789"
+NEVER = 1e6
+BATCH = {"embeddings": [[0], [1], [5], [6]], "labels": [0, 0, 1, 1]}
+
+
+@pytest.fixture(scope="module")
+def minilm(tmp_path_factory):
+    """From a pooling to a function that encodes the sentences with it."""
+    folder = tmp_path_factory.mktemp("minilm")
+    texts = [row["text"] for row in read_rows(SENTENCES)]
+
+    def encoder(pooling):
+        manifest = shutil.copytree(MODELS / "minilm", folder / pooling) / "model.toml"
+        manifest.write_text(manifest.read_text().replace('"mean"', f'"{pooling}"'))
+        vectors = ModelRepository(folder).embed(pooling, texts).batch.vectors[:, 0]
+        known = dict(zip(texts, vectors, strict=True))
+        return lambda batch: np.array([known[text] for text in batch])
+
+    return {pooling: encoder(pooling) for pooling in ("mean", "cls")}
+
+
+def write_probes(folder, **probes):
+    defaults = {"set": str(SENTENCES), "interval_seconds": 0.5}
+    tables = [f"[probes.{name}]\n{toml(**defaults | table)}" for name, table in probes.items()]
+    (folder / "probes.toml").write_text("".join(tables))
+    return folder / "probes.toml"
+
+
+def info(server, name):
+    return next(p for p in server.http.get("/probes").json()["probes"] if p["name"] == name)
+
+
+def runs(server, name):
+    return server.metric("embedgauge_probe_runs_total", probe=name)
+
+
+def last_run(server, name):
+    return wait_until(lambda: info(server, name)["last_run"], f"a run of {name}")
+
+
+def fresh_run(server, name):
+    """A run that began after this call, which the one now under way did not."""
+    ended = runs(server, name)
+    wait_until(lambda: runs(server, name) >= ended + 2, f"two runs of {name}")
+    return last_run(server, name)
+
+
+def next_verdict(server, name, action):
+    """The verdict of the one run that follows `action`, for a probe that is otherwise at rest."""
+    ended = runs(server, name)
+    action()
+    wait_until(lambda: runs(server, name) > ended, f"a run of {name}")
+    return last_run(server, name)["result"]["verdict"]
+
+
+def reset(server, name):
+    server.http.delete("/probes/reference", params={"name": name}).raise_for_status()
+
+
+def test_the_shipped_probe_gives_scores_with_no_download(tmp_path):
+    flags = "--models", MODELS, "--probes", MODELS / "probes.toml"
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "EMBEDGAUGE_ADMIN_TOKEN": "a"}
+    with serve(tmp_path, *flags, env=env | {"EMBEDGAUGE_TOKEN": "s"}) as server:
+        assert server.http.get("/probes").status_code == 401
+        server.http.headers["Authorization"] = "Bearer s"
+        run = last_run(server, "wine")
+        result = run["result"]
+        assert result["batch"] == {"rows": 72, "partitions": 2, "dimensions": 16, "classes": 3}
+        assert (result["verdict"]["status"], result["provider"]) == ("ok", "CPUExecutionProvider")
+        metric = partial(server.metric, encoder="wine", dataset="held-out")
+        for name, score in result["scores"].items():
+            assert metric(f"embedgauge_{name}") == score["value"]
+        assert metric("embedgauge_degraded") == 0
+        assert metric("embedgauge_probe_success", probe="wine") == 1
+        assert metric("embedgauge_probe_interval_seconds") == 30
+        assert metric("embedgauge_probe_duration_seconds") > 0
+        assert metric("embedgauge_probe_last_run_timestamp_seconds") >= run["finished"]
+
+        assert server.http.delete("/probes/reference?name=wine").status_code == 403
+        server.http.headers["Authorization"] = "Bearer a"
+        assert server.http.delete("/probes/reference?name=wine").status_code == 204
+        missing = server.http.delete("/probes/reference?name=vine")
+        assert (missing.status_code, "did you mean 'wine'" in missing.text) == (404, True)
+
+
+def test_wrong_pooling_is_degraded_at_the_next_run_and_after_a_restart(tmp_path, minilm):
+    with fake_endpoint(minilm["mean"]) as remote:
+        target = {"api": "openai", "url": remote.url("openai"), "model": "minilm"}
+        probes = write_probes(tmp_path, live=target | {"api_key_env": "KEY", "batch_size": 200})
+        start = partial(
+            serve, tmp_path, "--probes", probes, "--log-level", "debug", env={"KEY": KEY}
+        )
+        remote.max_batch = 200
+        with start() as server:
+            assert fresh_run(server, "live")["result"]["verdict"]["status"] == "ok"
+            remote.answering.clear()
+            # One request is one run: once it waits here, the very next run is the switched one.
+            wait_until(lambda: remote.waiting, "the next run's request")
+            remote.encode = minilm["cls"]
+            verdict = next_verdict(server, "live", remote.answering.set)
+            assert verdict["status"] == "degraded"
+            assert server.metric("embedgauge_verdicts_total", status="inconclusive") == 0
+            assert server.metric("embedgauge_degraded", encoder="live") == 1
+            assert server.metric("embedgauge_probe_success") == 1
+            leading, evidence = verdict["evidence"]
+            assert leading["score"] == "triplet_accuracy"
+            assert (evidence["score"], evidence["z"] < -2) == ("map_at_r", True)
+            assert evidence["observed"] < evidence["low"] < evidence["expected"]
+            assert verdict["fallen_classes"]
+            assert KEY not in server.log + server.http.get("/probes").text
+        assert remote.requests[0].authorization == f"Bearer {KEY}"
+
+        with start() as server:
+            assert last_run(server, "live")["result"]["verdict"]["status"] == "degraded"
+            reset(server, "live")
+            assert fresh_run(server, "live")["result"]["verdict"]["status"] == "ok"
+            assert server.metric("embedgauge_degraded", encoder="live") == 0
+
+
+# The tests from here on share one server with many probes.
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("probes")
+
+
+@pytest.fixture(scope="module")
+def remotes(minilm):
+    encoders = {
+        "nan": lambda texts: minilm["mean"](texts) * np.nan,
+        "collapsed": lambda texts: np.ones((len(texts), 8)),
+        "rotated": minilm["mean"],
+        "slow": minilm["mean"],
+        "overtaken": minilm["cls"],
+        "dead": None,
+    }
+    with ExitStack() as stack:
+        remotes = {name: stack.enter_context(fake_endpoint(f)) for name, f in encoders.items()}
+        remotes["slow"].answering.clear()
+        remotes["overtaken"].answering.clear()
+        remotes["dead"].die()
+        yield remotes
+
+
+@pytest.fixture(scope="module")
+def server(folder, remotes):
+    shutil.copytree(MODELS / "wine", folder / "wine")
+    text_model(folder / "short", max_length=3)
+    text_model(folder / "broken", pooling="none")
+    (folder / "long.csv").write_text("text,label\n" + "a b,1\nc,2\nb,2\n" * 200)
+    (folder / "unlabelled.csv").write_text("text\na\nb\n")
+    probes = {name: {"api": "tei", "url": remote.url("tei")} for name, remote in remotes.items()}
+    probes["slow"] |= {"interval_seconds": 0.01, "timeout_seconds": 2}
+    probes["overtaken"] |= {"interval_seconds": NEVER, "timeout_seconds": NEVER}
+    once = {"interval_seconds": NEVER}
+    path = write_probes(
+        folder,
+        **probes,
+        wine={"model": "wine", "set": "wine/held-out.csv", "k": 3, "similarity": "cosine"},
+        short={"model": "short", "set": "long.csv"} | once,
+        broken={"model": "broken"} | once,
+        unlabelled={"model": "short", "set": "unlabelled.csv"} | once,
+    )
+    with serve(folder, "--models", folder, "--probes", path) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "detail"),
+    [
+        ("nan", "non_finite", "holds NaN"),
+        ("dead", "endpoint_failed", "did not answer"),
+        ("slow", "deadline_exceeded", "after 2 s"),
+        ("broken", "misconfigured", "broken/model.toml: pooling"),
+        ("unlabelled", "invalid_input", "has no labels"),
+    ],
+)
+def test_a_failure_fails_its_probe_and_nothing_else(server, name, code, detail):
+    run = last_run(server, name)
+    assert (run["success"], run["code"]) == (False, code)
+    assert detail in run["detail"]
+    assert server.metric("embedgauge_probe_success", probe=name) == 0
+    assert server.metric("embedgauge_probe_runs_total", probe=name, outcome="failure") >= 1
+    assert server.metric("embedgauge_last_scored_timestamp_seconds", encoder=name) is None
+    assert server.http.post("/score", json=BATCH).status_code == 200
+    assert last_run(server, "wine")["success"]
+
+
+def test_runs_never_overlap(server, remotes):
+    fresh_run(server, "slow")
+    assert len(remotes["slow"].requests) <= runs(server, "slow") + 1
+
+
+def test_cut_inputs_are_counted_over_the_whole_set(server):
+    warning = last_run(server, "short")["result"]["warnings"][0]
+    assert warning["message"].startswith("200 of 600 inputs were cut")
+
+
+def test_options_reach_the_scores(server):
+    last_run(server, "wine")
+    assert server.metric("embedgauge_batch_hard_triplet_loss", encoder="wine", params="k=3")
+
+
+def test_a_collapsed_run_never_becomes_the_reference(server, remotes, minilm):
+    verdict = last_run(server, "collapsed")["result"]["verdict"]
+    assert (verdict["status"], verdict["collapsed"]) == ("degraded", True)
+    remotes["collapsed"].encode = minilm["mean"]
+    verdict = fresh_run(server, "collapsed")["result"]["verdict"]
+    assert (verdict["status"], verdict["moved"]) == ("ok", False)
+
+
+def test_a_rotated_encoder_is_as_good_but_has_moved(server, remotes, minilm):
+    last_run(server, "rotated")
+    remotes["rotated"].encode = lambda texts: minilm["mean"](texts)[:, ::-1]
+    verdict = fresh_run(server, "rotated")["result"]["verdict"]
+    assert (verdict["status"], verdict["moved"]) == ("ok", True)
+
+
+def test_a_run_begun_before_a_reset_is_dropped(server, remotes):
+    remote = remotes["overtaken"]
+    wait_until(lambda: remote.waiting, "the first request")
+    reset(server, "overtaken")
+    verdict = next_verdict(server, "overtaken", remote.answering.set)
+    assert verdict["summary"] == "This run is now the reference."
+    assert sum(len(request.texts) for request in remote.requests) == 2 * 144
+    assert runs(server, "overtaken") == 1
+
+
+def test_a_changed_set_is_noticed_and_not_compared(server, folder):
+    def verdict_with(content):
+        (folder / "next.csv").write_bytes(content)
+        (folder / "next.csv").replace(folder / "wine" / "held-out.csv")
+        return fresh_run(server, "wine")["result"]["verdict"]
+
+    changed = partial(server.metric, "embedgauge_probe_set_changed", probe="wine")
+    last_run(server, "wine")
+    original = WINE_SET.read_bytes()
+    for edited in (original.replace(b"14.23", b"14.24"), original.replace(b"r_1", b"r_2", 1)):
+        verdict = verdict_with(edited)
+        assert (verdict["status"], verdict["evidence"], changed()) == ("inconclusive", [], 1)
+    resaved = b"\xef\xbb\xbf" + original.replace(b"\n", b"\r\n").replace(b".0,", b",")
+    assert (verdict_with(resaved)["status"], changed()) == ("ok", 0)
+    verdict_with(edited)
+    reset(server, "wine")
+    assert (verdict_with(edited)["status"], changed()) == ("ok", 0)

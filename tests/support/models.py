@@ -1,0 +1,79 @@
+"""Tiny real ONNX models, whose outputs can be worked out by hand."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+MODELS = Path(__file__).parents[2] / "models"
+WINE_SET = MODELS / "wine" / "held-out.csv"
+# Short requests in twelve intents, written for these tests and model-labelled.
+SENTENCES = Path(__file__).parents[1] / "data" / "sentences.csv"
+
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "a", "b", "c", "query"]
+# The toy text model's state for each word.
+STATES = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def wine_rows():
+    """The held-out rows as a request gives them, and their labels."""
+    rows = read_rows(WINE_SET)
+    labels = [row.pop("label") for row in rows]
+    return [{name: float(text) for name, text in row.items()} for row in rows], labels
+
+
+def toml(**values):
+    """Keys whose value is None are left out."""
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in values.items() if value is not None]
+    return "".join(lines)
+
+
+def save_graph(path, nodes, inputs, outputs, **constants):
+    """`inputs` maps names to element types."""
+    graph = helper.make_graph(
+        nodes,
+        "toy",
+        [helper.make_tensor_value_info(name, kind, None) for name, kind in inputs.items()],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
+
+
+def text_model(folder, states=STATES, special_tokens=True, **manifest):
+    """Its output `states` looks each token up in `states`, and `pooled` is their minimum."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    if special_tokens:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            [{"ids": [1]}, {"seq": "A"}, {"ids": [2]}]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    nodes = [
+        helper.make_node("Gather", ["table", "input_ids"], ["states"]),
+        helper.make_node("ReduceMin", ["states"], ["pooled"], axes=[1], keepdims=0),
+    ]
+    inputs = {"input_ids": TensorProto.INT32, "attention_mask": TensorProto.INT64}
+    save_graph(folder / "model.onnx", nodes, inputs, ["states", "pooled"], table=states)
+    manifest = {"kind": "text", "max_length": 16, "pooling": "mean"} | manifest
+    (folder / "model.toml").write_text(toml(**manifest))
+
+
+def tabular_model(folder, columns, **manifest):
+    """Its output is its two inputs side by side."""
+    folder.mkdir(parents=True, exist_ok=True)
+    nodes = [helper.make_node("Concat", ["values", "mask"], ["both"], axis=1)]
+    inputs = dict.fromkeys(["values", "mask"], TensorProto.FLOAT)
+    save_graph(folder / "model.onnx", nodes, inputs, ["both"])
+    (folder / "model.toml").write_text(toml(kind="tabular", columns=list(columns), **manifest))
