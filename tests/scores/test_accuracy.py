@@ -24,6 +24,11 @@ def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
 
+def with_spike(x):
+    x[..., 0] = 5 * np.sign(x[..., 0])
+    return x
+
+
 def with_row(x, value):
     x[0] = value
     return x
@@ -50,6 +55,7 @@ KINDS = {
     "huge": lambda r, noise, centre: 1e30 * (noise + 0.4 * centre),
     "large": lambda r, noise, centre: 1e9 * (noise + 0.4 * centre),
     "tiny": lambda r, noise, centre: 1e-30 * (noise + 0.4 * centre),
+    "one dominant dimension": lambda r, noise, centre: with_spike(1e-3 * (centre + 0.1 * noise)),
     "one giant": lambda r, noise, centre: with_row(unit(noise), 1e3),
 }
 
@@ -79,7 +85,7 @@ def draw_params(random):
 
 @cache
 def brackets(batch, params):
-    """The least and greatest value of each score, given distances that float32 cannot tell apart."""
+    """Each score's least and greatest value, given distances that float32 cannot tell apart."""
     return [reference.all_scores(batch, params, favour) for favour in (-1e-6, 1e-6)]
 
 

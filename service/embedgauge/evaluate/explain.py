@@ -89,7 +89,7 @@ def _partitions(losses: _Floats, hits: _Floats) -> list[PartitionReport]:
 
 
 def _hardest_rows(batch: Batch, labels: Labels, neighbours: Neighbours) -> list[HardRow]:
-    """The hardest twentieth. The farthest positive would single out wide classes, not bad labels."""
+    """The hardest twentieth. The farthest positive would find wide classes, not bad labels."""
     gaps = neighbours.positive_distance - neighbours.negative_distance
     row_gaps = gaps.mean(axis=1)
     count = min(max(20, math.ceil(batch.rows / 20)), MOST_HARD_ROWS)

@@ -19,7 +19,7 @@ from embedgauge.scores.folds import (
 from embedgauge.scores.layout import Floats, Integers, Layout
 from embedgauge.scores.measurement import Estimate
 from embedgauge.scores.space import Logits
-from embedgauge.scores.terms import Definition, Facts, Terms
+from embedgauge.scores.terms import WEIGHTED_BY_CLASS_SIZE, Definition, Facts, Terms
 
 _NATS_PER_BIT = math.log(2)
 _GAIN_PARAMS = Params(similarity="cosine", temperature=0.07, base_temperature=0.07)
@@ -30,7 +30,9 @@ def supervised(layout: Layout, params: Params) -> Definition:
 
 
 def self_supervised(layout: Layout, params: Params) -> Definition:
-    return _vpcl(params, SIBLINGS, np.full(layout.size, layout.partitions - 1))
+    siblings = np.full(layout.size, layout.partitions - 1)
+    # A row brings its own positives, so rows are as good as independent.
+    return replace(_vpcl(params, SIBLINGS, siblings), dependence=1)
 
 
 def gain(layout: Layout, params: Params) -> Definition:
@@ -56,7 +58,7 @@ def paper(layout: Layout, params: Params) -> Definition:
         assert mean.value is not None
         return replace(mean, sum=mean.value * int(layout.class_size.sum()))
 
-    return Definition((negatives, positives), terms, finish)
+    return Definition((negatives, positives), terms, finish, dependence=WEIGHTED_BY_CLASS_SIZE)
 
 
 def uniformity(layout: Layout, params: Params) -> Definition:

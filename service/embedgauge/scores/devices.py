@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.dlpack import from_dlpack
 
 from embedgauge.errors import DeviceError, quote
 
@@ -32,7 +33,7 @@ def resolve_devices(wanted: str) -> list[str]:
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """On the CPU a view of the array, which must not be written to; on a GPU one pinned copy."""
     # from_dlpack, unlike from_numpy, takes read-only arrays (memory maps, Ray's) in silence.
-    tensor = torch.from_dlpack(np.ascontiguousarray(array))
+    tensor = from_dlpack(np.require(array, requirements="CA").reshape(-1)).view(array.shape)
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)

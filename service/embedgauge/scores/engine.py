@@ -109,13 +109,15 @@ class _Plan:
         return list(dict.fromkeys(folds))
 
     def conclude(self, facts: Facts, progress: Progress | None) -> Measurement:
-        facts, terms, ill_conditioned = settle(facts, self._definitions, progress)
+        terms, ill_conditioned = settle(facts, self._definitions, progress)
         scores = {}
         for name in self._request.names:
             if name in self._undefined:
                 scores[name] = self._undefined[name]
             elif name in terms:
-                scores[name] = self._definitions[name].finish(terms[name].estimate(self.layout))
+                definition = self._definitions[name]
+                mean = terms[name].estimate(self.layout, definition.dependence)
+                scores[name] = definition.finish(mean)
             else:
                 scores[name] = _FROM_VECTORS[name](self.layout, self._vectors)
         return Measurement(
@@ -132,4 +134,4 @@ class _Plan:
         panel = WholeRows.of(ranks=ranks, class_means="silhouette" in names)
         if name == "silhouette":
             return retrieval.silhouette(self.layout, panel)
-        return retrieval.ranking(self.layout, panel, retrieval.RANK_FORMULAS[name])
+        return retrieval.ranking(self.layout, panel, name)

@@ -8,9 +8,9 @@ import torch
 
 from embedgauge.scores.folds import Fold
 from embedgauge.scores.layout import Integers
-from embedgauge.scores.space import Space
+from embedgauge.scores.space import Space, product_error
 from embedgauge.scores.sweep import Progress, sweep
-from embedgauge.scores.terms import Definition, Facts, Terms, product_error
+from embedgauge.scores.terms import Definition, Facts, Terms
 
 # So few anchors do not average their errors out, and float64 costs them next to nothing.
 SMALL_BATCH = 512
@@ -26,8 +26,8 @@ def first_dtype(space: Space) -> torch.dtype:
 
 def settle(
     facts: Facts, definitions: Mapping[str, Definition], progress: Progress | None
-) -> tuple[Facts, dict[str, Terms], list[str]]:
-    """The final facts, each score's terms, and the scores that even float64 leaves in doubt."""
+) -> tuple[dict[str, Terms], list[str]]:
+    """Each score's terms, and the scores that even float64 leaves in doubt."""
     space = facts.space
     terms = {name: definition.terms(facts) for name, definition in definitions.items()}
     in_float64 = list(terms)
@@ -48,7 +48,7 @@ def settle(
             folds = {fold: None for name in in_float64 for fold in definitions[name].folds}
             facts = redo(facts, folds, anchors, progress)
             terms |= {name: definitions[name].terms(facts) for name in in_float64}
-    return facts, terms, [name for name in in_float64 if _ill_conditioned(facts, terms[name])]
+    return terms, [name for name in in_float64 if _ill_conditioned(facts, terms[name])]
 
 
 def _suspects(terms: Terms) -> Integers:

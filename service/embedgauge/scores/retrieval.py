@@ -14,7 +14,7 @@ from embedgauge.scores.precision import first_dtype, redo
 from embedgauge.scores.ranks import Column, WholeRows
 from embedgauge.scores.space import Closeness
 from embedgauge.scores.sweep import Progress
-from embedgauge.scores.terms import Definition, Facts, Terms
+from embedgauge.scores.terms import MANY_NEIGHBOURS, ONE_NEIGHBOUR, Definition, Facts, Terms
 
 NEAREST_PEER = Extremes(Closeness(), PEERS)
 NEAREST_NEGATIVE = Extremes(Closeness(), NEGATIVES)
@@ -51,19 +51,24 @@ def precision_at_1(layout: Layout) -> Definition:
         hits, doubts = (lead > error) & open_question, too_close & open_question
         return Terms(hits.astype(float), doubts.astype(float), _peers(layout) > 0)
 
-    return Definition((NEAREST_PEER, NEAREST_NEGATIVE), terms, smooth=False)
+    return Definition(
+        (NEAREST_PEER, NEAREST_NEGATIVE), terms, smooth=False, dependence=ONE_NEIGHBOUR
+    )
 
 
-def ranking(layout: Layout, panel: WholeRows, formula: RankFormula) -> Definition:
+def ranking(layout: Layout, panel: WholeRows, name: str) -> Definition:
     def terms(facts: Facts) -> Terms:
         peers, negatives = _peers(layout), layout.size - layout.class_size
-        values = formula(facts.readings[panel].T, np.maximum(peers, 1), negatives)
+        values = RANK_FORMULAS[name](facts.readings[panel].T, np.maximum(peers, 1), negatives)
         blurred = _is_blurred(facts, _nearest(facts).max(axis=1, keepdims=True))
         # Twins of both kinds mix at distance 0, and tie there exactly.
         blurred &= ~(_lost_to_a_twin(facts) & (facts.error < _FLOAT32_RESOLUTION))
         return Terms(values.astype(float), blurred.astype(float), peers > 0)
 
-    return Definition((panel, NEAREST_PEER, NEAREST_NEGATIVE), terms, smooth=False)
+    first_hit_only = name in ("recall_at_10", "mean_reciprocal_rank")
+    dependence = ONE_NEIGHBOUR if first_hit_only else MANY_NEIGHBOURS
+    folds = panel, NEAREST_PEER, NEAREST_NEGATIVE
+    return Definition(folds, terms, smooth=False, dependence=dependence)
 
 
 def silhouette(layout: Layout, panel: WholeRows) -> Definition:
@@ -104,7 +109,8 @@ def _peers(layout: Layout) -> NDArray[np.int64]:
 def _nearest(facts: Facts) -> Floats:
     """Each anchor's squared distances to its nearest peer and to its nearest negative."""
     closeness = np.hstack([facts.readings[NEAREST_PEER], facts.readings[NEAREST_NEGATIVE]])
-    return -2 * np.minimum(closeness.astype(np.float64), 0) + 0.0
+    squared: Floats = 2 * np.maximum(-closeness.astype(np.float64), 0)
+    return squared
 
 
 def _is_blurred(facts: Facts, squared: Floats) -> NDArray[np.bool_]:

@@ -137,7 +137,20 @@ class Space:
         """Whether float32 products stay in range, and their roundings can be expected to cancel."""
         sizes = np.concatenate([self.gallery.radii, self.gallery.lengths, self.anchors.radii])
         in_range = sizes.max() < 1e12 and sizes.min(where=sizes > 0, initial=1) > 1e-12
-        return bool(in_range) and not _is_quantised(self._sample)
+        return bool(in_range) and not _is_quantised(self._sample) and _sums_well(self._sample)
+
+
+def product_error(dtype: torch.dtype, dimensions: int) -> float:
+    """The error of a dot product relative to the lengths: D roundings add up as a random walk."""
+    return (math.sqrt(dimensions) / 2 + 4) * torch.finfo(dtype).eps / 2
+
+
+def _sums_well(sample: Floats) -> bool:
+    """Whether that holds here. After one dominant dimension, the others all round down."""
+    squares = sample**2
+    exact, stepwise = squares.sum(axis=1), squares.astype(np.float32).cumsum(axis=1)[:, -1]
+    within = np.abs(stepwise - exact) <= exact * product_error(torch.float32, sample.shape[1])
+    return bool(within.mean() > 0.8)
 
 
 def _is_quantised(sample: Floats) -> bool:

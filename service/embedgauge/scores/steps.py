@@ -13,7 +13,7 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Folds (product + shift) · gain into `state`, but for the pairs that two groupings rule out."""
+    """Folds (product + shift) · gain into `state`, but for pairs that two groupings rule out."""
 
     operation: Operation
     state: int

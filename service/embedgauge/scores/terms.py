@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 from embedgauge.scores.folds import Fold
 from embedgauge.scores.layout import Floats, Integers, Layout
 from embedgauge.scores.measurement import Estimate
-from embedgauge.scores.space import Space
+from embedgauge.scores.space import Space, product_error
 from embedgauge.scores.sweep import Readings
 
 TOLERANCE = 1e-5
 
-
-def product_error(dtype: torch.dtype, dimensions: int) -> float:
-    """The error of a dot product relative to the lengths: D roundings add up as a random walk."""
-    return (math.sqrt(dimensions) / 2 + 4) * torch.finfo(dtype).eps / 2
+# Each row is also in the others' neighbourhoods, so a score varies more than a mean of independent
+# terms: up to twice for a mean over all pairs, and up to √2 times for mutual nearest neighbours.
+# These lie in the middle of what benchmarks/standard_errors.py finds.
+MANY_NEIGHBOURS = 1.6
+ONE_NEIGHBOUR = 1.2
+WEIGHTED_BY_CLASS_SIZE = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,8 @@ class Facts:
         return cls(space, readings, error)
 
     def redone(self, anchors: Integers, in_float64: Readings) -> "Facts":
-        readings = {fold: values.astype(np.float64) for fold, values in self.readings.items()}
+        """Keeps only the folds that were read again, as `error` would not hold for the others."""
+        readings = {fold: self.readings[fold].astype(np.float64) for fold in in_float64}
         for fold, values in in_float64.items():
             readings[fold][anchors] = values
         error = self.error.copy()
@@ -78,14 +81,14 @@ class Terms:
     def tolerance(self) -> float:
         return TOLERANCE * (1 + max(0, abs(self.mean) - self.doubt))
 
-    def estimate(self, layout: Layout) -> Estimate:
+    def estimate(self, layout: Layout, dependence: float = 1) -> Estimate:
         counted = self.weights > 0
         # The partitions of a row are one draw, not several.
         by_row = (
             (self.shares * (self.values - self.mean)).reshape(-1, layout.partitions).sum(axis=1)
         )
         rows = np.count_nonzero(counted) // layout.partitions
-        error = math.sqrt((by_row**2).sum() * rows / (rows - 1)) if rows > 1 else None
+        error = dependence * math.sqrt((by_row**2).sum() * rows / (rows - 1)) if rows > 1 else None
         terms = layout.in_input_order(np.where(counted, self.values, np.nan))
         return Estimate(self.mean, int(counted.sum()), error, terms=terms)
 
@@ -100,3 +103,4 @@ class Definition:
     finish: Callable[[Estimate], Estimate] = lambda estimate: estimate
     # Whether a small error in the products means a small error in each term.
     smooth: bool = True
+    dependence: float = MANY_NEIGHBOURS

@@ -48,7 +48,7 @@ class TileShape:
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` counts anchors; `columns` counts the gallery. Its pairs are `closest` to `farthest`."""
+    """`rows` counts anchors, `columns` the gallery. Its pairs are `closest` to `farthest` kin."""
 
     rows: slice
     columns: slice
