@@ -51,7 +51,7 @@ def _set(arguments: argparse.Namespace) -> None:
     from embedgauge.cli.progress import progress_bar, share_of
     from embedgauge.cli.show_scores import owner_flags
     from embedgauge.cli.slicing import cut_slices, open_source
-    from embedgauge.files.formats import errors_naming
+    from embedgauge.files.table import errors_naming
 
     options = flags.options_of(arguments, Options)
     with (

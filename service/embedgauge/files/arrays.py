@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
-from embedgauge.files.names import listing
+from embedgauge.files.names import note_options
 from embedgauge.files.table import (
     PIECE_VALUES,
     SAMPLE_ROWS,
@@ -24,7 +24,6 @@ from embedgauge.files.table import (
     damaged,
 )
 from embedgauge.wire.npz import Header, NpzArchive, read_header, read_rows
-from embedgauge.wire.options import Options
 
 # Called with an array's name and the number of rows to yield at a time.
 _ReadRows = Callable[[str, int], Iterator[NDArray[Any]]]
@@ -108,11 +107,8 @@ def _open_arrays(headers: Mapping[str, Header], rows_of: _ReadRows) -> Table:
             (0, *(min(size, 1 << 19) for size in header.shape[1:4])), "O" if kind in "OSU" else "f4"
         )
 
-    options = [name for name in headers if name in Options.model_fields and name not in lengths]
-    notes = [f"the options {listing(options)} in the file are not used; give them as flags"]
-    return Table(
-        {name: sample(name) for name in lengths}, read, lengths, notes=notes if options else ()
-    )
+    notes = note_options(name for name in headers if name not in lengths)
+    return Table({name: sample(name) for name in lengths}, read, lengths, notes=notes)
 
 
 def _evenly(arrays: Iterator[NDArray[Any]], rows: int) -> Iterator[NDArray[Any]]:

@@ -22,7 +22,7 @@ from embedgauge.files.table import (
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 # A sparse vector is far smaller in the file than as a row.
-_MOST_PIECE_ROWS = 2048
+_MOST_PIECE_ROWS = 1024
 
 
 def open_parquet(path: Path) -> Table:

@@ -1,6 +1,7 @@
 """Turns a column's cells into numbers or vectors."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from embedgauge.files.table import CellError, Cells
 from embedgauge.limits import Limits
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+NON_FINITE = {"nan", "-nan", "inf", "-inf", "infinity", "-infinity"}
 _SPARK_KEYS = {"type", "values"}
 
 
@@ -29,12 +31,13 @@ def holds_vectors(cells: Cells) -> bool:
 
 
 def sample_numbers(cells: Cells) -> NDArray[np.float64] | None:
-    """The numbers of a column that is mostly numbers: one bad cell must not hide a dimension."""
+    """The numbers in a column of numbers. Bad cells among them must not hide a dimension."""
     if isinstance(cells, np.ndarray):
         return cells.astype(np.float64) if cells.ndim == 1 and cells.dtype.kind in "iuf" else None
     texts = [str(cell) for cell in cells if isinstance(cell, int | float | str) and cell != ""]
     numbers = [float(text.replace(",", ".")) for text in texts if NUMBER.fullmatch(text)]
-    return np.array(numbers) if numbers and 2 * len(numbers) >= len(texts) else None
+    is_numeric = 2 * len(numbers) >= len(texts) or not all(map(float.is_integer, numbers))
+    return np.array(numbers) if numbers and is_numeric else None
 
 
 def to_numbers(cells: Cells) -> NDArray[Any]:
@@ -66,7 +69,8 @@ def to_vectors(cells: Cells, shape: tuple[int, ...] | None, limits: Limits) -> N
     return np.stack(vectors)
 
 
-def to_finite_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+def to_finite_float32(values: NDArray[Any], names: Sequence[str] = ()) -> NDArray[np.float32]:
+    """`names` are those of the dimensions, where each has a column."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrowed = np.ascontiguousarray(values, dtype=np.float32)
     finite = np.isfinite(narrowed).reshape(len(narrowed), -1)
@@ -75,12 +79,12 @@ def to_finite_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     row, position = divmod(int(finite.argmin()), finite.shape[1])
     value = values[row].flat[position]
     if np.isfinite(value):
-        fault = "is beyond float32's range (±3.4e38); scale it down"
+        fault = "a value beyond float32's range (±3.4e38); scale it down"
     else:
-        fault = (
-            f"is {'NaN or empty' if np.isnan(value) else 'infinite'}; check the encoder's output"
-        )
-    raise CellError(row, f"value {position + 1:,} of {finite.shape[1]:,} {fault}", NonFiniteError)
+        found = "NaN or an empty value" if np.isnan(value) else "Infinity"
+        fault = f"{found}; check the encoder's output"
+    subject = f"{quote(names[position])} " if names else ""
+    raise CellError(row, f"{subject}holds {fault}", NonFiniteError)
 
 
 def _check_row(row: int, found: tuple[int, ...], expected: tuple[int, ...] | None) -> None:

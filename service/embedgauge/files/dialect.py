@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from embedgauge.errors import InvalidInputError, UndecodableError
-from embedgauge.files.cells import NUMBER
+from embedgauge.files.cells import NON_FINITE, NUMBER
 from embedgauge.files.names import fold
 from embedgauge.files.printed import looks_printed
-from embedgauge.files.table import SAMPLE_ROWS, check_distinct
+from embedgauge.files.table import SAMPLE_ROWS, NoRowsError, check_distinct
 from embedgauge.files.text import LONGEST_LINE
 
 # A comma comes late because it is also a decimal mark, and stands inside printed vectors.
@@ -61,13 +61,14 @@ def find_dialect(head: str, header_words: Collection[str]) -> Dialect:
         # Reports the broken quote, if that is what cut the reading short.
         list(islice(split_records(io.StringIO(head), delimiter), SAMPLE_ROWS))
     if not records:
-        raise InvalidInputError("the file is empty")
+        raise NoRowsError("the file is empty")
+    _check_brackets(records[-1], delimiter)
     start, has_header = _find_start(records, header_words)
     _check_title(records[:start], records[start])
     header = records[start].cells if has_header else None
     sample = records[start + has_header :]
     if not sample:
-        raise InvalidInputError("there is a header but no rows")
+        raise NoRowsError("there is a header but no rows")
     names = _name_columns(header, sample)
     return Dialect(delimiter, _find_decimal(delimiter, sample), header, names, sample)
 
@@ -105,13 +106,28 @@ def _plausibility(
 
 
 def _is_value(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell)) or looks_printed(cell)
+    return bool(NUMBER.fullmatch(cell)) or cell.lower() in NON_FINITE or looks_printed(cell)
 
 
 def _may_be_header(cells: list[str]) -> bool:
     """A header's only numbers are those by which pandas names columns: distinct and whole."""
     values = [cell for cell in cells if _is_value(cell)]
+    if len(values) > 2 and _count_up(values):
+        return True
     return all(map(str.isdecimal, values)) and len(set(values)) == len(values)
+
+
+def _count_up(values: list[str]) -> bool:
+    numbers = list(map(_as_integer, values))
+    return any(numbers == [str(first + n) for n in range(len(values))] for first in (0, 1))
+
+
+def _as_integer(cell: str) -> str:
+    """A spreadsheet formats a header's numbers like the rest: 1 becomes 1.00 or 1,0E+00."""
+    if cell.isdecimal() or not NUMBER.fullmatch(cell):
+        return cell
+    number = float(cell.replace(",", "."))
+    return str(int(number)) if number.is_integer() else cell
 
 
 def _find_named_header(records: list[Record], header_words: Collection[str]) -> int | None:
@@ -148,7 +164,7 @@ def _find_start(records: list[Record], header_words: Collection[str]) -> tuple[i
     values = [cell for cell in cells if _is_value(cell)]
     if not values:
         return full, True
-    if not any(values == [str(first + n) for n in range(len(values))] for first in (0, 1)):
+    if not (all(map(str.isdecimal, values)) and _count_up(values)):
         return full, False
     return full, _counts_columns(records[full], records[full + 1 :], len(values))
 
@@ -163,6 +179,16 @@ def _counts_columns(first: Record, rest: list[Record], numbers: int) -> bool:
     raise InvalidInputError(
         f"line {first.line:,} could be a header or a row; give the columns names such as d0, d1"
     )
+
+
+def _check_brackets(record: Record, delimiter: str) -> None:
+    """An unquoted [1, 2, 3] falls apart into cells, of which only the inner ones are numbers."""
+    opens = any(cell[:1] in "[({" and NUMBER.fullmatch(cell[1:]) for cell in record.cells)
+    if opens and any(cell[-1:] in "])}" and NUMBER.fullmatch(cell[:-1]) for cell in record.cells):
+        raise InvalidInputError(
+            f"line {record.line:,} has a vector that is split at each {delimiter!r}; "
+            "put each in double quotes, or name a file of one list a line .jsonl"
+        )
 
 
 def _check_title(title: list[Record], first: Record) -> None:
@@ -183,7 +209,7 @@ def _name_columns(header: list[str] | None, sample: list[Record]) -> list[str]:
             width -= 1  # a delimiter at the end of every line
         return [str(position + 1) for position in range(width)]
     # numpy.savetxt writes its header as a comment.
-    names = [header[0].removeprefix("# "), *header[1:]]
+    names = list(map(_as_integer, [header[0].removeprefix("# "), *header[1:]]))
     while not names[-1] and not any(any(record.cells[len(names) - 1 :]) for record in sample):
         names.pop()
     names = [name or f"Unnamed: {position}" for position, name in enumerate(names)]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.cells import holds_vectors, sample_numbers
+from embedgauge.files.cells import NON_FINITE, holds_vectors, sample_numbers
 from embedgauge.files.names import (
     VECTORS,
     find_named,
@@ -20,7 +20,7 @@ from embedgauge.files.names import (
     listing,
     only,
 )
-from embedgauge.files.table import Table
+from embedgauge.files.table import Cells, Table
 
 _NUMBERED = re.compile(r"(\D*|.*\D)(\d{1,6})(\D?)", re.DOTALL)
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
@@ -61,7 +61,7 @@ def find_vectors(
         _check_no_strays(
             [names[0], names[-1]], {name: numbers[name] for name in names if name in numbers}
         )
-    left_out = [name for name in numbers if name not in set(names) and not _is_whole(numbers[name])]
+    left_out = [name for name in sorted(numbers.keys() - names) if not _is_whole(numbers[name])]
     note = f"the vectors are {listing(names, 4)}, without the numbers in {listing(left_out)}"
     return VectorColumns(names, spread=True, note=note if left_out else None)
 
@@ -126,14 +126,14 @@ def _find_unnumbered(
             names, True, f"the numbers in {listing(names)} are taken as the vectors"
         )
     # A column between the first and the last is a dimension, however bad its cells are.
-    names = list(free[free.index(names[0]) : free.index(names[-1]) + 1])
-    names = [name for name in free if name in set(names) or _is_blank(table.sample[name])]
+    inside = set(free[free.index(names[0]) : free.index(names[-1]) + 1])
+    names = [name for name in free if name in inside or _is_blank(table.sample[name])]
     _check_no_strays([*numbers][:2] + [*numbers][-2:], numbers)
     return VectorColumns(names, spread=True)
 
 
-def _is_blank(cells: Sequence[object]) -> bool:
-    return all(str(cell).lower().lstrip("+-") in ("", "nan", "inf") for cell in cells)
+def _is_blank(cells: Cells) -> bool:
+    return all(str(cell).lower() in {"", *NON_FINITE} for cell in cells)
 
 
 def _is_whole(values: NDArray[np.float64]) -> bool:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from embedgauge.errors import EmbedgaugeError, InvalidInputError, quote
+from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.names import listing
-from embedgauge.files.table import Piece, Table
+from embedgauge.files.table import NoRowsError, Piece, Table, errors_naming
 
 _PART = re.compile(r"part[-._]\d.*")
 _SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})(-\w+)?\.\w+")
@@ -16,17 +17,15 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_folder(folder: Path, open_part: Callable[[Path], Table]) -> Table:
-    def attempt(part: Path) -> Table:
-        try:
-            return open_part(part)
-        except EmbedgaugeError as error:
-            raise type(error)(f"{part.relative_to(folder)}: {error.detail}") from None
-
-    tables = {part.relative_to(folder): attempt(part) for part in _find_parts(folder)}
-    first_name, first = next(
-        (item for item in tables.items() if any(map(len, item[1].sample.values()))),
-        next(iter(tables.items())),
-    )
+    tables: dict[Path, Table] = {}
+    for part in _find_parts(folder):
+        name = part.relative_to(folder)
+        with errors_naming(name), suppress(NoRowsError):
+            if not (table := open_part(part)).is_empty:
+                tables[name] = table
+    if not tables:
+        raise NoRowsError("there are no rows")
+    first_name, first = next(iter(tables.items()))
 
     def read(names: Sequence[str], numeric: Collection[str]) -> Iterator[Piece]:
         for part, table in tables.items():
@@ -48,13 +47,13 @@ def _read_part(
     stored = [name for name in names if name in table.sample]
     if missing := [name for name in names if name not in table.sample and name not in keys]:
         raise InvalidInputError(f"{part} lacks the column {quote(missing[0])} of the other parts")
-    try:
-        for piece in table.read(stored or list(table.sample)[:1], numeric):
+    with errors_naming(part):
+        for piece in table.read(
+            stored or list(table.sample)[:1], set(stored).intersection(numeric)
+        ):
             rows = len(next(iter(piece.columns.values())))
             constants = {key: [value] * rows for key, value in keys.items()}
             yield replace(piece, columns={**constants, **piece.columns}, part=str(part))
-    except EmbedgaugeError as error:
-        raise type(error)(f"{part}: {error.detail}") from None
 
 
 def _partition_keys(part: Path) -> dict[str, str | None]:
@@ -72,8 +71,7 @@ def _find_parts(folder: Path) -> list[Path]:
         raise InvalidInputError("Spark has not finished writing this folder: it holds _temporary")
     entries = _visible(folder)
     parts = _partitioned(folder) or [path for path in entries if _PART.fullmatch(path.name)]
-    # Spark leaves an empty file for a partition with no rows.
-    parts = [part for part in parts or _find_shards(entries) if part.stat().st_size]
+    parts = parts or _find_shards(entries)
     if not parts:
         raise InvalidInputError(
             "this folder holds no part files of one table; name what to read among "

@@ -1,18 +1,14 @@
 """Opens a path as a table, by its file name. A format's libraries load only when it is met."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 
-from embedgauge.errors import EmbedgaugeError, NotFoundError, UnsupportedMediaTypeError
+from embedgauge.errors import UnsupportedMediaTypeError
 from embedgauge.files.table import Table
+from embedgauge.files.text import suffix_of
 from embedgauge.limits import Limits
 
 _PICKLES = {".pkl", ".pickle", ".pt", ".pth", ".joblib"}
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def open_table(path: Path, header_words: Collection[str], limits: Limits) -> Table:
@@ -53,16 +49,3 @@ def _open_file(path: Path, header_words: Collection[str], limits: Limits) -> Tab
         "the name must end in .npz, .npy, .safetensors, .parquet, .arrow, .json, .jsonl, "
         ".csv, .tsv or .txt"
     )
-
-
-@contextmanager
-def errors_naming(path: Path | str) -> Iterator[None]:
-    """Starts the message of each error with the file that it is about."""
-    try:
-        yield
-    except EmbedgaugeError as error:
-        raise type(error)(f"{path}: {error.detail}") from None
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise NotFoundError(f"{error.filename}: {error.strerror}") from None

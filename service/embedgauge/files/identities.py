@@ -72,9 +72,14 @@ def note_lookalikes(labels: list[Label]) -> list[str]:
     first_spelling: dict[str, str] = {}
     for label in dict.fromkeys(labels):
         if isinstance(label, str):
-            plain = unicodedata.normalize("NFKC", label).casefold().strip().removesuffix(".0")
+            plain = (
+                unicodedata.normalize("NFKC", label).casefold().strip(" \t\n\0").removesuffix(".0")
+            )
             first = first_spelling.setdefault(plain.rstrip("."), label)
             if first != label:
-                pair = [ascii(text[:40]) for text in (first, label)]
+                looks_same = (
+                    len({unicodedata.normalize("NFC", text) for text in (first, label)}) == 1
+                )
+                pair = [ascii(text[:40]) if looks_same else quote(text) for text in (first, label)]
                 return [f"the labels {pair[0]} and {pair[1]} look alike but count as two classes"]
     return []

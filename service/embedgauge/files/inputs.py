@@ -10,14 +10,22 @@ from numpy.typing import NDArray
 
 from embedgauge.errors import InvalidInputError, TooLargeError
 from embedgauge.files.cells import to_numbers
-from embedgauge.files.formats import errors_naming, open_table, suffix_of
+from embedgauge.files.formats import open_table
 from embedgauge.files.identities import to_values
 from embedgauge.files.layout import USUAL_LAYOUT, Layout
 from embedgauge.files.metadata import read_metadata
-from embedgauge.files.names import TEXT, find_named, find_usual, header_words, listing, only
+from embedgauge.files.names import (
+    TEXT,
+    find_named,
+    find_usual,
+    header_words,
+    is_bookkeeping,
+    listing,
+    only,
+)
 from embedgauge.files.scan import Identities, Scan
-from embedgauge.files.table import CellError, Piece, Table
-from embedgauge.files.text import open_lines
+from embedgauge.files.table import CellError, Piece, Table, errors_naming
+from embedgauge.files.text import open_lines, suffix_of
 from embedgauge.labels import Label
 from embedgauge.limits import DEFAULT_LIMITS, Limits
 
@@ -87,7 +95,8 @@ def read_inputs(
 def _find_text(table: Table, free: Sequence[str], asked: str | None) -> str:
     if asked is not None:
         return find_named(asked, table.sample)
-    name = find_usual(TEXT, free, lambda _: True) or only(TEXT, free)
+    others = [name for name in free if not is_bookkeeping(name)]
+    name = find_usual(TEXT, free, lambda _: True) or only(TEXT, others)
     if name is None:
         raise InvalidInputError(f"found no text among {listing(table.sample)}; use {TEXT.flag}")
     return name

@@ -9,11 +9,17 @@ from typing import Any
 from pydantic_core import from_json
 
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError
-from embedgauge.files.names import listing
-from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, check_distinct, check_lengths
-from embedgauge.files.text import BLOCK_CHARACTERS, open_text, read_lines
+from embedgauge.files.names import note_options
+from embedgauge.files.table import (
+    SAMPLE_ROWS,
+    NoRowsError,
+    Piece,
+    Table,
+    check_distinct,
+    check_lengths,
+)
+from embedgauge.files.text import BLOCK_CHARACTERS, open_text, read_lines, suffix_of
 from embedgauge.limits import Limits
-from embedgauge.wire.options import Options
 
 _PIECE_ROWS = 1024
 _MOST_COLUMNS = 50_000
@@ -26,8 +32,8 @@ def open_json(path: Path, limits: Limits) -> Table:
     with open_text(path) as stream:
         head = stream.read(BLOCK_CHARACTERS)
         if not head.strip():
-            raise InvalidInputError("the file is empty")
-        if _is_json_lines(head, named_so=".json" not in path.suffixes[-2:]):
+            raise NoRowsError("the file is empty")
+        if _is_json_lines(head, named_so=suffix_of(path) != ".json"):
             return _open_lines(path)
         text = head + stream.read(limits.max_json_bytes)
     if len(text) > limits.max_json_bytes:
@@ -36,11 +42,10 @@ def open_json(path: Path, limits: Limits) -> Table:
             "use JSON Lines or Parquet, which are read a piece at a time"
         )
     try:
-        return _open_document(from_json(text))
+        document = from_json(text)
     except ValueError as error:
-        if isinstance(error, InvalidInputError):
-            raise
         raise UndecodableError(f"broken JSON: {error}") from None
+    return _open_document(document)
 
 
 def _is_json_lines(head: str, *, named_so: bool) -> bool:
@@ -49,19 +54,13 @@ def _is_json_lines(head: str, *, named_so: bool) -> bool:
         value = from_json(first)
     except ValueError:
         return named_so and first.strip() not in ("[", "{") and bool(rest)
-    # One line is a document, unless it is plainly a record: a Spark part may have a single row.
-    return bool(rest) or (
-        isinstance(value, dict)
-        and not all(map(_is_nested, value.values()))
-        and _is_one_record(value)
-    )
+    return bool(rest) or _is_one_record(value)
 
 
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, list | dict)
-
-
-def _is_one_record(value: dict[str, Any]) -> bool:
+def _is_one_record(value: Any) -> bool:
+    """A single line is a whole document, unless it is a row, as in one of Spark's small parts."""
+    if not isinstance(value, dict) or all(isinstance(cell, list | dict) for cell in value.values()):
+        return False
     lists = [cell for cell in value.values() if isinstance(cell, list)]
     return all(isinstance(item, int | float) for cell in lists for item in cell)
 
@@ -172,7 +171,6 @@ def _open_records(rows: list[Any]) -> Table:
 
 
 def _open_columns(document: dict[str, Any]) -> Table:
-    options = [name for name in document if name in Options.model_fields]
     columns = {name: cells for name, cells in document.items() if isinstance(cells, list)}
     lengths = {name: len(cells) for name, cells in columns.items()}
 
@@ -180,6 +178,5 @@ def _open_columns(document: dict[str, Any]) -> Table:
         for start in range(0, check_lengths(lengths, names), _PIECE_ROWS):
             yield Piece({name: columns[name][start : start + _PIECE_ROWS] for name in names})
 
-    notes = [f"the options {listing(options)} in the file are not used; give them as flags"]
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    return Table(sample, read, lengths, notes=notes if options else ())
+    return Table(sample, read, lengths, notes=note_options(document))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.dialect import split_records
-from embedgauge.files.formats import errors_naming, open_table, suffix_of
+from embedgauge.files.formats import open_table
 from embedgauge.files.layout import Layout
 from embedgauge.files.names import LABELS, fold, header_words, listing
 from embedgauge.files.scan import Identities, Scan
-from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, check_distinct
-from embedgauge.files.text import open_text, read_lines
+from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, check_distinct, errors_naming
+from embedgauge.files.text import open_text, read_lines, suffix_of
 from embedgauge.labels import Label, as_text
 from embedgauge.limits import Limits
 
@@ -93,7 +93,7 @@ def _open_plain(lines: dict[int, str], suffix: str, words: set[str], rows: int) 
     if len(widths) != 1 or len(cells) != len(lines):
         return None
     if widths == {1}:
-        if suffix == ".csv" and ";" in cells[0][0]:
+        if suffix == ".csv" and all({";", "\t", "|"} & set(row[0]) for row in cells):
             return None
         first = fold(cells[0][0])
         # pandas heads a nameless column with 0.

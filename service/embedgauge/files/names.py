@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.layout import Layout
+from embedgauge.wire.options import Options
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     if len(shown) > most:
         shown[most - 2 : -2] = ["…"]
     return ", ".join(shown) or "none"
+
+
+def note_options(names: Iterable[str]) -> list[str]:
+    """A request's body may be saved as a file, but only flags set the options of a command."""
+    options = [name for name in names if name in Options.model_fields]
+    note = f"the options {listing(options)} in the file are not used; give them as flags"
+    return [note] if options else []
 
 
 def find_named(name: str, names: Collection[str]) -> str:

@@ -12,7 +12,10 @@ from embedgauge.errors import quote
 from embedgauge.files.table import CellError
 
 _VALUE = r"(?:[+-]?(?:\d|\.\d|nan|inf)[\w.+-]*)"
-_OPENING = re.compile(rf"(?:(?:array|tensor)\()?[\[({{][\s\[]*(?:np\.\w+\()?{_VALUE}[\s,;\])}}]")
+# A lone number in round brackets is an accountant's negative, not a vector.
+_OPENING = re.compile(
+    rf"(?:(?:array|tensor)\()?[\[({{][\s\[]*(?:np\.\w+\({_VALUE}\)|{_VALUE}(?:[\s;\]]|,(?!\d+\)$)))"
+)
 _DECIMAL = r"[+-]?\d+\.\d+(?:[eE][+-]?\d+)?"
 _BARE = re.compile(rf"{_DECIMAL}(?:[ ,;]+{_DECIMAL})+")
 _WRAPPED = re.compile(r"(?:array|tensor)\((\[.*\])(?:,[^\]]*)?\)", re.DOTALL)

@@ -16,12 +16,12 @@ from embedgauge.batch import Batch
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 from embedgauge.files.cells import to_finite_float32, to_numbers, to_vectors
 from embedgauge.files.dimensions import VectorColumns, find_vectors
-from embedgauge.files.formats import errors_naming, open_table
+from embedgauge.files.formats import open_table
 from embedgauge.files.layout import USUAL_LAYOUT, Layout
 from embedgauge.files.metadata import find_projector_pair, read_metadata
 from embedgauge.files.names import LABELS, VECTORS, fold, header_words, is_bookkeeping, listing
 from embedgauge.files.scan import Identities, Scan
-from embedgauge.files.table import Piece
+from embedgauge.files.table import Piece, errors_naming
 from embedgauge.labels import Labels
 from embedgauge.limits import DEFAULT_LIMITS, Limits
 
@@ -125,7 +125,7 @@ class _Spooler:
                 values = to_vectors(piece.columns[name], self.row_shape, self._limits)
             self.row_shape = values.shape[1:]
             self._check(self.row_shape, self._scan.rows + len(values))
-            self._spool.write(to_finite_float32(values).data)
+            self._spool.write(to_finite_float32(values, () if name else self._columns.names).data)
 
     def _numbers(self, piece: Piece, name: str) -> NDArray[Any]:
         with self._scan.placing(name):

@@ -42,7 +42,7 @@ class Scan:
         self, table: Table, layout: Layout, by: str | None = None, reserved: Sequence[str] = ()
     ) -> None:
         """`reserved` names columns that are a model's inputs, whatever they are called."""
-        if not any(map(len, table.sample.values())) and not any(table.lengths.values()):
+        if table.is_empty:
             raise InvalidInputError("there are no rows")
         self.table, self.rows, self.notes = table, 0, list(table.notes)
         self._piece, self._part_start = Piece({}), 0

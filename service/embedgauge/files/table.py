@@ -1,12 +1,20 @@
 """What every format is read into: named columns that arrive a piece at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from embedgauge.errors import EmbedgaugeError, InvalidInputError, UndecodableError, quote
+from embedgauge.errors import (
+    EmbedgaugeError,
+    InvalidInputError,
+    NotFoundError,
+    UndecodableError,
+    quote,
+)
 
 # One column's cells, a row each. An array of two or three axes is a column of vectors.
 Cells = list[Any] | NDArray[Any]
@@ -39,6 +47,14 @@ class Table:
     # The file has no names: the columns are called "1", "2" and so on.
     headerless: bool = False
     notes: Sequence[str] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(map(len, self.sample.values())) and not any(self.lengths.values())
+
+
+class NoRowsError(InvalidInputError):
+    """Harmless in one part of a folder."""
 
 
 class CellError(Exception):
@@ -73,3 +89,16 @@ def check_lengths(lengths: Mapping[str, int], names: Sequence[str]) -> int:
 def damaged(format_name: str, error: Exception) -> UndecodableError:
     reason = str(error).partition("\n")[0][:120]
     return UndecodableError(f"not a whole {format_name} file: cut short or damaged ({reason})")
+
+
+@contextmanager
+def errors_naming(path: Path | str) -> Iterator[None]:
+    """Starts the message of each error with the file that it is about."""
+    try:
+        yield
+    except EmbedgaugeError as error:
+        raise type(error)(f"{path}: {error.detail}") from None
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise NotFoundError(f"{error.filename}: {error.strerror}") from None

@@ -16,6 +16,11 @@ BLOCK_CHARACTERS = 8 * MIB
 LONGEST_LINE = 16 * MIB
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, and looking past the .gz that any text file may have."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
