@@ -20,6 +20,7 @@ from embedgauge.wire.verdict import BaselineInfo
 
 # Rows kept in proportion to the classes' sizes. Small classes are topped up beyond that.
 _USUAL_ROWS = 4_096
+_TOPPED_UP_ROWS = 8_192
 _MOST_ROWS = 32_768
 _MOST_BYTES = 48 * MIB
 _TOP_UPS = (16, 8, 4)
@@ -53,19 +54,19 @@ def _sample(batch: Batch) -> tuple[Strata, list[str] | None]:
     counts = _allocate(sizes, room)
     rows = shuffled_by_class(codes)[places(sizes) < np.repeat(counts, sizes)]
     kept = np.flatnonzero(counts)
-    names = batch.labels and [batch.labels.names[code] for code in kept.tolist()]
+    names = [batch.labels.names[code] for code in kept.tolist()] if batch.labels else None
     return Strata(batch.vectors[rows], counts[kept]), names
 
 
 def _allocate(sizes: Integers, room: int) -> Integers:
     """How many rows of each class to keep. Where not all classes fit, the largest do."""
-    proportional = np.ceil(sizes * (min(_USUAL_ROWS, room) / sizes.sum())).astype(np.int64)
+    proportional = -(-sizes * min(_USUAL_ROWS, room * 3 // 4) // sizes.sum())
     for top_up in _TOP_UPS:
-        counts = np.minimum(sizes, np.maximum(proportional, top_up))
-        if counts.sum() <= min(room, 2 * _USUAL_ROWS):
+        counts: Integers = np.minimum(sizes, np.maximum(proportional, top_up))
+        if counts.sum() <= min(room, _TOPPED_UP_ROWS):
             return counts
-    if counts.sum() > room:
-        counts = np.minimum(sizes, np.maximum(proportional // 2, _TOP_UPS[-1]))
+    # A class of one row judges nothing, and gets only room that is to spare.
+    room = min(room, max(_TOPPED_UP_ROWS, counts[counts > 1].sum()))
     order = shuffled(len(sizes))
     order = order[np.argsort(-sizes[order], kind="stable")]
     counts[order] = np.diff(np.minimum(np.cumsum(counts[order]), room), prepend=0)

@@ -15,6 +15,8 @@ from embedgauge.wire.verdict import Evidence, Status, Verdict
 
 _FEWEST_ANCHORS = 20
 _FEWEST_ROWS_FOR_GEOMETRY = 8
+# With fewer rows of known classes, a move is also looked for without labels.
+_ROWS_TO_TRUST_CLASSES = 64
 _KNOWN_SHARE = 0.5
 # A batch that could lose this much triplet accuracy and still pass is not called ok.
 _WIDEST_BAND = 0.15
@@ -110,9 +112,11 @@ def _find_move(
     if batch.partitions != partitions:
         return f"the number of partitions went from {partitions:,} to {batch.partitions:,}"
     tail, device = bench.sensitivity.false_alarm_rate, torch.device(bench.device)
-    if match and match.batch.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+    known_rows = match.batch.rows if match else 0
+    moved = False
+    if match and known_rows >= _FEWEST_ROWS_FOR_GEOMETRY:
         moved = has_shifted(match.batch, match.baseline, tail, device)
-    else:
+    if not moved and known_rows < _ROWS_TO_TRUST_CLASSES:
         labelled = batch.labels is not None and baseline.names is not None
         new_classes = labelled and (match is None or match.known_share < 1)
         moved = has_strayed(

@@ -11,7 +11,7 @@ from embedgauge.scores.error_rate import ErrorRate
 from embedgauge.scores.layout import Floats
 from embedgauge.scores.strata import Strata
 from embedgauge.scores.triplet_forecast import forecast
-from embedgauge.scores.triplet_ranks import rank_positives
+from embedgauge.scores.triplet_ranks import nearest_errors, rank_positives
 from embedgauge.wire.verdict import Evidence, FallenClass
 
 _FALLEN_CLASSES = 10
@@ -56,7 +56,7 @@ def weigh(match: Match, sensitivity: Sensitivity, device: torch.device) -> Findi
     return Findings(
         evidence("triplet_accuracy", errors.triplet, triplet.rate),
         evidence("shortlist_accuracy", errors.shortlist, shortlist.rate),
-        misses and evidence("precision_at_1", errors.nearest, misses),
+        evidence("precision_at_1", errors.nearest, misses) if misses else None,
         _fallen(match, 1 - errors.triplet, 1 - triplet.class_errors),
     )
 
@@ -76,7 +76,7 @@ def _miss_rate(match: Match, device: torch.device) -> ErrorRate | None:
     if not alike or counts.sum() < _TWIN_SHARE * match.batch.rows:
         return None
     twin = match.baseline.first(counts)
-    misses = _overall(twin, rank_positives(twin, device).nearest)
+    misses = _overall(twin, nearest_errors(twin, device))
     lump = _ROWS_IN_A_LUMP * max(1 - misses, 0.5) / count_anchors(twin)
     return ErrorRate(misses, lump, lump)
 

@@ -8,10 +8,10 @@ from embedgauge.batch import Batch
 from embedgauge.evaluate.baseline_format import Baseline
 from embedgauge.labels import Label
 from embedgauge.scores.layout import Integers
-from embedgauge.scores.strata import Strata, places, shuffled, shuffled_by_class
+from embedgauge.scores.strata import MOST_PARTITIONS, Strata, places, shuffled, shuffled_by_class
 
 _MOST_VECTORS = 4_096
-_FEWEST_ROWS = 256
+_UNLABELLED_ROWS = 256
 # Large batches are sampled in runs of one class, so that rows keep some of their positives.
 _RUN = 4
 # More of the baseline's rows than this, for each row of the batch, barely narrow the band.
@@ -40,7 +40,8 @@ def match_classes(batch: Batch, baseline: Baseline) -> Match | None:
     known = np.flatnonzero(codes >= 0)
     if not len(known):
         return None
-    rows = known[_sample_runs(codes[known], _most_rows(batch))]
+    most = _MOST_VECTORS // min(batch.partitions, MOST_PARTITIONS)
+    rows = known[_sample_runs(codes[known], most)]
     classes, firsts, counts = np.unique(codes[rows], return_index=True, return_counts=True)
     factor = max(_BASELINE_FACTOR, _SMALL_BATCH_BUDGET // len(rows))
     return Match(
@@ -53,12 +54,8 @@ def match_classes(batch: Batch, baseline: Baseline) -> Match | None:
 
 def sample_rows(batch: Batch, baseline: Baseline) -> Strata:
     """A few rows, whatever their classes."""
-    rows = shuffled(batch.rows)[:_FEWEST_ROWS]
+    rows = shuffled(batch.rows)[:_UNLABELLED_ROWS]
     return _as_judged(Strata(batch.vectors[rows], np.array([len(rows)])), baseline)
-
-
-def _most_rows(batch: Batch) -> int:
-    return max(_FEWEST_ROWS, _MOST_VECTORS // batch.partitions)
 
 
 def _sample_runs(codes: Integers, most: int) -> Integers:

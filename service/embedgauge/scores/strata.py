@@ -10,6 +10,8 @@ from embedgauge.batch import Batch
 from embedgauge.labels import Labels
 from embedgauge.scores.layout import Floats, Integers
 
+MOST_PARTITIONS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Strata:
@@ -47,6 +49,15 @@ class Strata:
         lengths = np.sqrt(np.einsum("rpd,rpd->rp", self.vectors, self.vectors, dtype=np.float64))
         unit = self.vectors / np.where(lengths > 0, lengths, 1)[..., None]
         return Strata(unit.astype(np.float32), self.counts)
+
+    def dealt(self) -> "Strata":
+        """A few of each row's partitions, in turn from a random one, which bounds the cost."""
+        partitions = self.vectors.shape[1]
+        if partitions == 1:
+            return self
+        firsts = np.random.default_rng(1).integers(partitions, size=(self.rows, 1))
+        chosen = (firsts + np.arange(min(partitions, MOST_PARTITIONS))) % partitions
+        return Strata(self.vectors[np.arange(self.rows)[:, None], chosen], self.counts)
 
     def as_batch(self) -> Batch:
         return Batch(self.vectors, Labels(self.classes, [*range(len(self.counts))]))

@@ -6,11 +6,11 @@ to one of a random handful of negatives. A few odd rows dominate the first; the 
 say, and so shows a small loss in every row sooner.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from embedgauge.scores.devices import upload
 from embedgauge.scores.layout import Floats
@@ -20,6 +20,7 @@ from embedgauge.scores.strata import Strata, places
 
 SHORTLIST = 8
 _PAIRS_AT_ONCE = 1 << 18
+_OWN_ROW = (1 << 31) - 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,30 +33,51 @@ class ClassErrors:
 
 
 def rank_positives(sample: Strata, device: torch.device) -> ClassErrors:
-    """Exact, over every triplet of a sample with two classes or more."""
-    rows, partitions, _ = sample.vectors.shape
-    points = Points(upload(sample.vectors, device).flatten(0, 1))
+    """Over every triplet of a sample with two classes or more."""
+    parts = [_anchor_errors(sort_rows(keys)) for keys in _neighbour_keys(sample, device)]
+    return ClassErrors(*(_by_class(sample, errors) for errors in np.concatenate(parts, axis=1)))
+
+
+def nearest_errors(sample: Strata, device: torch.device) -> Floats:
+    """`ClassErrors.nearest` alone, which needs no sorting."""
+    nearest = torch.cat([keys.amin(dim=1) for keys in _neighbour_keys(sample, device)])
+    return _by_class(sample, 1.0 - nearest.numpy(force=True) % 2)
+
+
+def _neighbour_keys(sample: Strata, device: torch.device) -> Iterator[torch.Tensor]:
+    """For a few anchors at a time, integers in the order of their distances to every vector.
+
+    Positives are odd, and so lose a tie. The anchor's own row comes last.
+    """
+    vectors = upload(sample.dealt().vectors, device)
+    rows, partitions, _ = vectors.shape
+    points, classes = (
+        Points(vectors.flatten(0, 1)),
+        upload(sample.classes.repeat(partitions), device),
+    )
     everyone = torch.arange(rows * partitions, device=device)
-    row_of, class_of = everyone // partitions, upload(sample.classes.repeat(partitions), device)
-    parts = []
-    for anchors in everyone.split(max(1, _PAIRS_AT_ONCE // len(everyone))):
-        kin = class_of[anchors, None] == class_of
+    for anchors in torch.split(everyone, max(1, _PAIRS_AT_ONCE // len(everyone))):
+        kin = classes[anchors, None] == classes
         squares = points.distances(anchors, slice(None), positive=kin)
-        # Non-negative floats sort as their bits do. Odd keys are positives, which lose a tie.
+        # Non-negative floats sort as their bits do.
         keys = squares.view(torch.int32).clamp_(min=0).sub_(1 << 30).mul_(2).add_(kin)
-        keys.masked_fill_(row_of[anchors, None] == row_of, -(1 << 31))
-        hits = sort_rows(keys)[:, partitions:].bitwise_and(1)
-        parts.append(_anchor_errors(hits.numpy(force=True).astype(bool)))
-    means = np.concatenate(parts, axis=1).reshape(3, rows, partitions).mean(axis=2)
-    return ClassErrors(*(sample.class_sums(errors) / sample.counts for errors in means))
+        own_rows = (anchors - anchors % partitions)[:, None] + everyone[:partitions]
+        yield keys.scatter_(1, own_rows, _OWN_ROW)
 
 
-def _anchor_errors(hits: NDArray[np.bool_]) -> Floats:
-    """From where each anchor's positives stand among its neighbours, nearest first."""
+def _anchor_errors(ordered: torch.Tensor) -> Floats:
+    hits = (ordered & 1).bool().numpy(force=True)
+    others = hits.shape[1] - int((ordered[0] == _OWN_ROW).sum())
     anchor, rank = np.divmod(np.flatnonzero(hits), hits.shape[1])
     positives = np.bincount(anchor, minlength=len(hits))
-    ahead = (rank - places(positives)) / (hits.shape[1] - positives)[anchor]
-    sums = [
-        np.bincount(anchor, errors, len(hits)) for errors in (ahead, -np.expm1(-SHORTLIST * ahead))
+    ahead = (rank - places(positives)) / (others - positives)[anchor]
+    means = [
+        np.bincount(anchor, errors, len(hits)) / np.maximum(positives, 1)
+        for errors in (ahead, -np.expm1(-SHORTLIST * ahead))
     ]
-    return np.array([*sums, ~hits[:, 0] * positives]) / np.where(positives > 0, positives, np.nan)
+    return np.array([*means, ~hits[:, 0]])
+
+
+def _by_class(sample: Strata, errors: Floats) -> Floats:
+    sums = sample.class_sums(errors.reshape(sample.rows, -1).mean(axis=1))
+    return np.where(sample.counts > 1, sums / sample.counts, np.nan)

@@ -18,7 +18,6 @@ from embedgauge.scores.triplet_ranks import SHORTLIST
 
 _GROUP_ROWS = 12
 _PANEL_ROWS = 96
-_MOST_PASSES = 4
 _VALUES_AT_ONCE = 1 << 18
 
 
@@ -43,20 +42,16 @@ def anchor_shares(mix: Integers) -> Floats:
 def most_of_others(values: Floats) -> Floats:
     """For each class, the largest value that another class has."""
     second, most = np.sort(values)[-2:]
-    return np.where(values == most, second, most)
+    largest: Floats = np.where(values == most, second, most)
+    return largest
 
 
 def run_trials(baseline: Strata, mix: Integers, device: torch.device) -> list[Trials]:
     """For the triplet error, then the shortlist error. Each class has two rows or more."""
     groups = _Groups(baseline)
-    rows, partitions, _ = baseline.vectors.shape
-    first_partition = np.random.default_rng(1).integers(partitions, size=rows)
-    vectors, passes = upload(baseline.vectors, device), []
     # A row's partitions take turns to stand for it, so that it never meets itself.
-    for turn in range(min(partitions, _MOST_PASSES)):
-        chosen = np.arange(rows) * partitions + (first_partition + turn) % partitions
-        points = Points(vectors.flatten(0, 1).index_select(0, upload(chosen, device)))
-        passes.append(_meet_negatives(points, groups, baseline, mix))
+    turns = upload(baseline.dealt().vectors, device).unbind(dim=1)
+    passes = [_meet_negatives(Points(turn), groups, baseline, mix) for turn in turns]
     pairs, negatives = (np.mean(arrays, axis=0) for arrays in zip(*passes, strict=True))
     members, filled = groups.members, groups.filled
     return [
@@ -87,7 +82,7 @@ class _Groups:
         """From each row to each slot of its group; minus infinity where that is no positive."""
         device, slots = points.values.device, self.members.shape[1]
         step = max(1, _VALUES_AT_ONCE // (slots * points.values.shape[1]))
-        chunks = upload(self.members, device).split(step)
+        chunks = torch.split(upload(self.members, device), step)
         within = torch.cat([points.distances(chunk, chunk, positive=True) for chunk in chunks])
         positive = self.filled[:, None, :] & ~np.eye(slots, dtype=bool)
         within.masked_fill_(upload(~positive, device), -torch.inf)

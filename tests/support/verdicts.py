@@ -1,0 +1,27 @@
+"""Made-up encoders, and the shortest way from vectors to a verdict."""
+
+import numpy as np
+
+from embedgauge.batch import make_batch
+from embedgauge.evaluate.baseline import build_baseline
+from embedgauge.evaluate.scoring import score_batch
+from embedgauge.evaluate.sensitivity import Sensitivity
+from embedgauge.evaluate.workbench import Workbench
+from embedgauge.wire.options import Options
+
+
+def encode(labels, seed=1, noise=1.0, shape=(24,)):
+    """Each whole-number label has a fixed centre, and rows scatter around it."""
+    centres = np.random.default_rng(0).normal(size=(np.max(labels) + 1, shape[-1]))[labels]
+    centres = centres[:, None] if len(shape) == 2 else centres
+    return centres + np.random.default_rng(seed).normal(0, noise, (len(labels), *shape))
+
+
+def build(vectors, labels=None, **options):
+    return build_baseline(make_batch(vectors, labels), Options(**options), Workbench())
+
+
+def verdict(payload, vectors, labels=None, *, sensitivity=None, **options):
+    bench = Workbench(sensitivity=sensitivity or Sensitivity(), find_baseline=lambda *_: payload)
+    options = Options(**{"scores": "mean_norm", **options})
+    return score_batch(make_batch(vectors, labels), options, bench).verdict
