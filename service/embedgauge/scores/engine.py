@@ -1,6 +1,7 @@
 """Measuring a batch: choose the folds that its scores need, sweep once, settle the precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
 from embedgauge.catalog import SCORES, Params
+from embedgauge.errors import TooLargeError
 from embedgauge.scores import contrastive, diagnosis, retrieval, spectrum, triplet
 from embedgauge.scores.devices import exact_products
 from embedgauge.scores.folds import Fold
@@ -52,7 +54,7 @@ def measure(
     `shares` stand in for the sweep. `queries`, shaped like the batch's vectors, do the
     querying in their place; only ranking scores can be asked of them.
     """
-    with exact_products(torch.device(device)):
+    with _working_on(torch.device(device)):
         plan = _Plan(batch, request, torch.device(device), queries)
         space, dtype = plan.space, first_dtype(plan.space)
         readings = merge(shares) if shares else sweep(space, plan.folds, dtype, progress=progress)
@@ -69,10 +71,19 @@ def sweep_share(
     progress: Progress | None = None,
 ) -> Share:
     """One of `count` equal parts of the sweep, for `measure` to join."""
-    with exact_products(torch.device(device)):
+    with _working_on(torch.device(device)):
         plan = _Plan(batch, request, torch.device(device), None)
         dtype = first_dtype(plan.space)
         return sweep(plan.space, plan.folds, dtype, share=(index, count), progress=progress)
+
+
+@contextmanager
+def _working_on(device: torch.device) -> Iterator[None]:
+    try:
+        with exact_products(device):
+            yield
+    except torch.OutOfMemoryError:
+        raise TooLargeError(f"the batch does not fit in the memory of {device}") from None
 
 
 class _Plan:

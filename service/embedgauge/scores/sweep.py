@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.errors import TooLargeError
 from embedgauge.scores.folds import Fold, Stage
 from embedgauge.scores.lanes import available_lanes, run_lanes
 from embedgauge.scores.layout import Integers
@@ -72,7 +71,7 @@ def sweep(
             break
         except torch.OutOfMemoryError:
             if shape == shape.halved():
-                raise TooLargeError(f"the batch does not fit in {space.device}'s memory") from None
+                raise
         shape = shape.halved()
         torch.cuda.empty_cache()
     if progress:
