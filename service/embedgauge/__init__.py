@@ -4,16 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from embedgauge.api import score
+    from embedgauge.api import compare, score
+    from embedgauge.client import AsyncClient, Client
     from embedgauge.errors import EmbedgaugeError
+    from embedgauge.wire.comparison import Comparison
     from embedgauge.wire.result import ScoreResult
 
-__all__ = ["EmbedgaugeError", "ScoreResult", "score"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Comparison",
+    "EmbedgaugeError",
+    "ScoreResult",
+    "compare",
+    "score",
+]
 
 # Imported on first use, so that the client and the command line start without torch.
 _HOMES = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "Comparison": "wire.comparison",
     "EmbedgaugeError": "errors",
     "ScoreResult": "wire.result",
+    "compare": "api",
     "score": "api",
 }
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 from embedgauge.batch import choose_vectors, make_batch
+from embedgauge.evaluate.compare import compare_batches
 from embedgauge.evaluate.scoring import score_batch
 from embedgauge.evaluate.workbench import Workbench
 from embedgauge.scores.devices import resolve_devices
-from embedgauge.wire.options import Options
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.result import ScoreResult
 
 
@@ -28,6 +30,31 @@ def score(
     checked = Options.parse(options)
     field, given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features)
     return score_batch(make_batch(given, labels, ids, field=field), checked, _bench(device))
+
+
+def compare(
+    current: Any,
+    candidate: Any,
+    labels: Any = None,
+    *,
+    ids: Any = None,
+    candidate_ids: Any = None,
+    candidate_labels: Any = None,
+    device: str = "auto",
+    **options: Any,
+) -> Comparison:
+    """Gates a candidate encoder's vectors against the current one's, for the same rows.
+
+    Rows are matched by id where both sides have ids, and else by position. The options are those
+    of POST /compare, such as `gate_score="precision_at_1"` or `tolerance=0.02`.
+    """
+    checked = CompareOptions.parse(options)
+    return compare_batches(
+        make_batch(current, labels, ids, field="current"),
+        make_batch(candidate, candidate_labels, candidate_ids, field="candidate"),
+        checked,
+        _bench(device),
+    )
 
 
 def _bench(device: object) -> Workbench:

@@ -1,13 +1,15 @@
 """Each route as a description of one request. Both clients send these."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from embedgauge.batch import choose_vectors
-from embedgauge.client.bodies import Body, inputs_body, read_batch, vectors_body
+from embedgauge.batch import Batch, choose_vectors, make_batch
 from embedgauge.errors import InvalidInputError, NonFiniteError
+from embedgauge.limits import Limits
 from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.encode import Body, inputs_body, vectors_body
 from embedgauge.wire.models import ModelList
 from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.probes import ProbeInfo, ProbeList
@@ -17,6 +19,8 @@ from embedgauge.wire.verdict import BaselineInfo
 
 T = TypeVar("T")
 
+# The service applies its own, which its operator may have raised.
+_NO_LIMITS = Limits(max_vectors=sys.maxsize, max_dimensions=sys.maxsize)
 _ONE_NAN = Body("application/json", b'{"embeddings": [[null]]}')
 
 
@@ -37,13 +41,16 @@ def score(
     vectors: Any = None,
     labels: Any = None,
     *,
+    embeddings: Any = None,
+    features: Any = None,
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
     **options: Any,
 ) -> Call[ScoreResult]:
     """Scores `vectors`, or `inputs` through one of the service's models."""
-    body, refusal = _batch_body(vectors, labels, ids, model, inputs)
+    given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features, inputs=inputs)
+    body, refusal = _batch_body(*given, labels, ids, model)
     query = _query(Options, options)
     return Call("POST", "score", ScoreResult.model_validate_json, query, body, refusal=refusal)
 
@@ -52,13 +59,16 @@ def set_baseline(
     vectors: Any = None,
     labels: Any = None,
     *,
+    embeddings: Any = None,
+    features: Any = None,
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
     **options: Any,
 ) -> Call[BaselineInfo]:
     """Makes a batch, given as for `score`, the baseline of its encoder and dataset."""
-    body, refusal = _batch_body(vectors, labels, ids, model, inputs)
+    given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features, inputs=inputs)
+    body, refusal = _batch_body(*given, labels, ids, model)
     query = _query(Options, options)
     return Call("PUT", "baselines", BaselineInfo.model_validate_json, query, body, refusal=refusal)
 
@@ -86,8 +96,8 @@ def compare(
     """Gates a candidate encoder's vectors against the current one's, for the same rows."""
     query = _query(CompareOptions, options)
     body = vectors_body(
-        read_batch(current, labels, ids, "current"),
-        read_batch(candidate, candidate_labels, candidate_ids, "candidate"),
+        _read_batch(current, labels, ids, "current"),
+        _read_batch(candidate, candidate_labels, candidate_ids, "candidate"),
     )
     return Call("POST", "compare", Comparison.model_validate_json, query, body)
 
@@ -132,18 +142,25 @@ def ready() -> Call[bool]:
 
 
 def _batch_body(
-    vectors: Any, labels: Any, ids: Any, model: str | None, inputs: Any
+    name: str, source: Any, labels: Any, ids: Any, model: str | None
 ) -> tuple[Body, NonFiniteError | None]:
-    choose_vectors(vectors=vectors, inputs=inputs)
-    if (model is None) != (inputs is None):
+    if (model is None) == (name == "inputs"):
         raise InvalidInputError("model and inputs go together, in place of vectors")
     if model is not None:
-        return inputs_body(model, inputs, labels, ids), None
+        return inputs_body(model, source, labels, ids), None
     try:
-        return vectors_body(read_batch(vectors, labels, ids)), None
+        return vectors_body(_read_batch(source, labels, ids, name)), None
     except NonFiniteError as error:
         # The service alerts on an encoder that emits NaN, so it must hear of this one.
         return _ONE_NAN, error
+
+
+def _read_batch(vectors: Any, labels: Any, ids: Any, field: str) -> Batch:
+    if not isinstance(vectors, Batch):
+        return make_batch(vectors, labels, ids, field=field, limits=_NO_LIMITS)
+    if labels is not None or ids is not None:
+        raise InvalidInputError(f"{field} is a Batch, which holds its own labels and ids")
+    return vectors
 
 
 def _query(kind: type[Options], options: Mapping[str, Any]) -> dict[str, str]:

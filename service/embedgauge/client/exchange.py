@@ -1,9 +1,7 @@
 """One call's attempts: what to send, when to try again, and what the last reply means."""
 
 import random
-import time
 import uuid
-from email.utils import parsedate_to_datetime
 from typing import Generic, TypeVar
 
 import httpx2
@@ -18,6 +16,7 @@ from embedgauge.errors import (
     kinds_by_code,
 )
 from embedgauge.wire.reply import Problem
+from embedgauge.wire.retry import retry_after
 
 T = TypeVar("T")
 Answer = httpx2.Response | httpx2.RequestError
@@ -52,7 +51,11 @@ class Exchange(Generic[T]):
         """Seconds to wait before sending the request again; None where `answer` is final."""
         if self._retried >= self._retries or not _is_transient(answer):
             return None
-        asked = _retry_after(answer) if isinstance(answer, httpx2.Response) else 0.0
+        asked = (
+            retry_after(answer.headers.get("Retry-After", ""))
+            if isinstance(answer, httpx2.Response)
+            else 0.0
+        )
         if asked > _LONGEST_RETRY_AFTER:
             return None
         self._reply_lost |= isinstance(answer, httpx2.ReadError | httpx2.RemoteProtocolError)
@@ -94,16 +97,6 @@ def _is_transient(answer: Answer) -> bool:
         return answer.status_code in _TRANSIENT
     # After a read timeout the service is probably still at work on the batch.
     return isinstance(answer, httpx2.TransportError) and not isinstance(answer, httpx2.ReadTimeout)
-
-
-def _retry_after(response: httpx2.Response) -> float:
-    value = response.headers.get("Retry-After", "0")
-    try:
-        if value.isdecimal():
-            return float(value)
-        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    except ValueError:
-        return 0.0
 
 
 def _error_of(problem: Problem) -> EmbedgaugeError:

@@ -78,8 +78,8 @@ def compare_batches(
         version=options.version,
         dataset=options.dataset,
         gate=gate,
-        current=_shape(pair.current),
-        candidate=_shape(pair.candidate),
+        current=BatchShape.of(pair.current),
+        candidate=BatchShape.of(pair.candidate),
         scores=scores,
         compatibility=compatibility,
         breakdown_score=breakdown.score,
@@ -168,7 +168,9 @@ def _compatibility(
     if queries.partitions != index.partitions:
         return None, unmeasured("the encoders give unequal numbers of partitions")
     request = Request((_RETRIEVAL,), options.params)
-    cross = engine.measure(index, request, bench.device, queries=queries.vectors)
+    cross = engine.measure(
+        index, request, bench.device, queries=queries.vectors, progress=bench.progress
+    )
     value = cross.scores[_RETRIEVAL].value
     compatible = value is not None and own.value - value <= options.tolerance
     return compatible, Compatibility(current_queries=own.value, candidate_queries=value)
@@ -180,9 +182,9 @@ def _breakdown(
     """By the first score that rows have a share in, which is the gate's if that is one."""
     for name in names:
         current, candidate = before.scores[name].terms, after.scores[name].terms
-        if current is not None and candidate is not None:
-            if name == names[0] or SCORES[name].better != "neither":
-                return break_down(name, batch, row_terms(current), row_terms(candidate))
+        has_a_worse = name == names[0] or SCORES[name].better != "neither"
+        if current is not None and candidate is not None and has_a_worse:
+            return break_down(name, batch, row_terms(current), row_terms(candidate))
     return Breakdown()
 
 
@@ -196,12 +198,3 @@ def _notices(before: Measurement, after: Measurement) -> list[Notice]:
         for code, message in before.warnings.items()
         if code not in _SAID_ONCE
     ]
-
-
-def _shape(batch: Batch) -> BatchShape:
-    return BatchShape(
-        rows=batch.rows,
-        partitions=batch.partitions,
-        dimensions=batch.dimensions,
-        classes=len(batch.labels.classes) if batch.labels else None,
-    )

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.batch import Batch, make_batch
+from embedgauge.batch import Batch
 from embedgauge.errors import InvalidInputError
 from embedgauge.labels import Label, read_column
-from embedgauge.limits import MIB, Limits
+from embedgauge.limits import MIB
 from embedgauge.wire.npz import NPZ_TYPE, encode_npz
 
-# The service applies its own, which its operator may have raised.
-_NO_LIMITS = Limits(max_vectors=sys.maxsize, max_dimensions=sys.maxsize)
 _MOST_PADDING = 64 * MIB
 
 
@@ -27,14 +24,6 @@ class Body:
     content: bytes
 
 
-def read_batch(vectors: Any, labels: Any, ids: Any, field: str = "vectors") -> Batch:
-    if not isinstance(vectors, Batch):
-        return make_batch(vectors, labels, ids, field=field, limits=_NO_LIMITS)
-    if labels is not None or ids is not None:
-        raise InvalidInputError(f"{field} is a Batch, which holds its own labels and ids")
-    return vectors
-
-
 def vectors_body(batch: Batch, candidate: Batch | None = None) -> Body:
     vectors = {"embeddings" if batch.partitions == 1 else "features": _squeezed(batch)}
     columns = _columns(batch)
@@ -42,13 +31,13 @@ def vectors_body(batch: Batch, candidate: Batch | None = None) -> Body:
         vectors["candidate"] = _squeezed(candidate)
         columns |= _columns(candidate, "candidate_")
     if all(map(_fits_an_array, columns.values())):
-        arrays = {name: _as_array(column) for name, column in columns.items()}
+        arrays = {name: column_array(column) for name, column in columns.items()}
         return Body(NPZ_TYPE, encode_npz(vectors | arrays))
     return _json_body({name: _as_base64(array) for name, array in vectors.items()} | columns)
 
 
 def inputs_body(model: str, inputs: Any, labels: Any, ids: Any) -> Body:
-    rows = _input_rows(inputs)
+    rows = input_rows(inputs)
     given = {"labels": labels, "ids": ids}
     columns = {
         name: read_column(name, column, len(rows))
@@ -74,7 +63,7 @@ def _fits_an_array(column: list[Label]) -> bool:
     return 4 * padding <= _MOST_PADDING and not any(text.endswith("\0") for text in texts)
 
 
-def _as_array(column: list[Label]) -> NDArray[Any]:
+def column_array(column: list[Label]) -> NDArray[Any]:
     if type(column[0]) is not int:
         return np.array(column)
     # Left to itself numpy turns a mix of large integers into floats, which merges them.
@@ -90,7 +79,7 @@ def _as_base64(array: NDArray[np.float32]) -> Any:
     return base64.b64encode(array.astype("<f4").tobytes()).decode()
 
 
-def _input_rows(inputs: Any) -> list[Any]:
+def input_rows(inputs: Any) -> list[Any]:
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
         inputs = inputs.to_dict("records")
     elif isinstance(inputs, np.ndarray) and inputs.dtype.names:
