@@ -51,10 +51,10 @@ def test_a_weak_baseline_is_kept_with_a_warning(labels, warning, reason):
 
 
 def test_a_large_baseline_keeps_its_mix_and_its_rare_classes():
-    labels = np.r_[np.zeros(150_000, int), np.ones(49_000, int), 2 + np.arange(1_000) % 50]
+    labels = np.r_[np.zeros(150_000, int), np.ones(45_000, int), 2 + np.arange(5_000) % 50]
     info, payload = build(encode(labels), labels)
     kept = Baseline.decode(payload).sample.counts
-    assert kept.tolist() == [3_072, 1_004] + [16] * 50
+    assert kept.tolist() == [3_072, 922] + [64] * 50
     assert (info.kept_rows, info.warnings) == (kept.sum(), [])
 
 

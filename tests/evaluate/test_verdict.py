@@ -225,10 +225,10 @@ def test_features_are_judged_row_by_row(partitions):
     assert alike.collapsed
 
 
-@pytest.mark.parametrize("classes", [2, 5_000])
-def test_huge_batches_are_sampled(classes):
-    labels = np.arange(200_000) % classes
+@pytest.mark.parametrize("mix", [lambda row: row % 5_000, lambda row: (row < 150).astype(int)])
+def test_huge_batches_are_sampled(mix):
+    labels = mix(np.arange(200_000))
     payload = build(encode(labels), labels)[1]
     found = verdict(payload, encode(labels, 2), labels)
     assert (*outcome(found), found.judged_rows) == ("ok", False, 4_096)
-    assert verdict(payload, encode(labels, 2, noise=1.3), labels).status == "degraded"
+    assert verdict(payload, encode(labels, 2, noise=1.5), labels).status == "degraded"

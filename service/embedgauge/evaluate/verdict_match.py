@@ -61,8 +61,10 @@ def sample_rows(batch: Batch, baseline: Baseline) -> Strata:
 def _sample_runs(codes: Integers, most: int) -> Integers:
     """At most that many row numbers, class by class."""
     rows = shuffled_by_class(codes)
-    runs = np.cumsum(places(np.bincount(codes)) % _RUN == 0) - 1
-    turn = shuffled(runs[-1] + 1)[runs]
+    place = places(np.bincount(codes))
+    runs = np.cumsum(place % _RUN == 0) - 1
+    # The rest of a dominant class waits, so that it cannot crowd out its negatives.
+    turn = shuffled(runs[-1] + 1)[runs] + len(rows) * (place >= most * 3 // 4)
     return rows[np.sort(np.argsort(turn, kind="stable")[:most])]
 
 

@@ -89,38 +89,41 @@ class _Groups:
         return within[upload(self.of_row, device), upload(self.slot, device)]
 
 
+def _meetings(baseline: Strata, mix: Integers) -> tuple[list[tuple[Integers, Integers]], Floats]:
+    """Blocks of anchors, each with its panel of negatives; and each row's chance of a seat."""
+    blocks = np.array_split(shuffled(baseline.rows), -(-baseline.rows // _PANEL_ROWS))
+    # A row sits on panels in proportion to its weight, so that no single meeting counts for much.
+    weights = mix / baseline.counts * most_of_others(1 / (mix.sum() - mix))
+    seats = np.rint(_PANEL_ROWS * len(blocks) * weights).clip(1, len(blocks))[baseline.classes]
+    first_seat = np.random.default_rng(2).integers(len(blocks), size=baseline.rows)
+    panels = [
+        np.flatnonzero((turn - first_seat) % len(blocks) < seats) for turn in range(len(blocks))
+    ]
+    return list(zip(blocks, panels, strict=True)), seats / len(blocks)
+
+
 def _meet_negatives(
     points: Points, groups: _Groups, baseline: Strata, mix: Integers
 ) -> tuple[Floats, Floats]:
     """Errors of anchors with their positives, (rows, 2, slots), and of negatives, (2, rows)."""
     rows, classes, device = baseline.rows, baseline.classes, points.values.device
-    blocks = np.array_split(shuffled(rows), -(-rows // _PANEL_ROWS))
+    meetings, chances = _meetings(baseline, mix)
     # A negative's weight for an anchor is the batch rows that it stands for, over all negatives.
-    stands_for, per_negative = mix / baseline.counts, 1 / (mix.sum() - mix)
-    # A row sits on panels in proportion to its weight, so that no single meeting counts for much.
-    seats = np.rint(_PANEL_ROWS * len(blocks) * stands_for * most_of_others(per_negative))
-    seats = seats.clip(1, len(blocks))[classes]
-    first_seat = np.random.default_rng(2).integers(len(blocks), size=rows)
-
-    def by_row(values: Floats) -> torch.Tensor:
-        return upload(values.astype(np.float32), device)
-
-    weight, per_anchor = by_row(stands_for[classes]), by_row(per_negative[classes])
-    boost, codes = by_row(len(blocks) / seats), upload(classes, device)
-    per_pair = by_row(
-        (anchor_shares(mix) * per_negative / baseline.counts)[classes] / groups.positives
-    )
-    to_positives = groups.distances(points)
+    stands_for, per_negative = (mix / baseline.counts)[classes], 1 / (mix.sum() - mix)[classes]
+    pair_shares = (anchor_shares(mix) / baseline.counts)[classes] / groups.positives
+    by_row = np.array([stands_for, per_negative, pair_shares * per_negative, 1 / chances])
+    weight, per_anchor, per_pair, boost = upload(by_row.astype(np.float32), device)
+    codes, to_positives = upload(classes, device), groups.distances(points)
     pairs, negatives = weight.new_empty(rows, 2, to_positives.shape[1]), weight.new_zeros(2, rows)
-    for turn, block in enumerate(blocks):
-        anchors = upload(block, device)
-        panel = upload(np.flatnonzero((turn - first_seat) % len(blocks) < seats), device)
+    for meeting in meetings:
+        anchors, panel = (upload(side, device) for side in meeting)
         to_panel = points.distances(anchors, panel, positive=False)
         to_panel.masked_fill_(codes[anchors, None] == codes[panel], torch.inf)
         wrong = weight.new_empty(len(anchors), to_positives.shape[1], len(panel))
         torch.le(to_panel[:, None], to_positives[anchors, :, None], out=wrong)
         errors = _estimate(wrong, per_anchor[anchors, None] * weight[panel], boost[panel])
         pairs[anchors] = errors
+        # How much one more wrong negative would add to each kind of error.
         slopes = torch.stack([torch.ones_like(errors[:, 0]), SHORTLIST * (1 - errors[:, 1])])
         slopes *= per_pair[anchors, None]
         negatives[:, panel] += slopes.flatten(1) @ wrong.flatten(0, 1) * boost[panel]
