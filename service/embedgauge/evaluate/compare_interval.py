@@ -1,6 +1,6 @@
 """A confidence interval for the change in a score between two encoders on the same rows.
 
-The spread of the anchors' own changes gives about half of the true error, because each row is
+The spread of the anchors' own changes gives as little as half of the true error, because each row is
 also a positive or a negative to the others. Disjoint parts of the batch share no row, so the
 spread between their changes holds all of that; it is then scaled to the whole batch.
 """
@@ -120,7 +120,8 @@ def _variance_for_one_row(name: str, whole: Change, splits: list[list[Change]]) 
     within = float(np.average([p.row_variance for p in parts], weights=[p.rows for p in parts]))
     # A part has a smaller gallery, in which a change can show less than in the whole batch.
     if name == "effective_rank":
-        growth = (whole.level / (float(np.mean([part.level for part in parts])) or 1.0)) ** 2
+        # The rank grows with the rows, and a change in it faster still: the 2 is from simulation.
+        growth = 2 * (whole.level / (float(np.mean([part.level for part in parts])) or 1.0)) ** 2
     else:
         growth = whole.row_variance / within if within else 1.0
     return max(between, between * growth, whole.row_variance) if between else 0.0

@@ -35,8 +35,8 @@ def _judge_score(gate: Gate, change: ScoreChange, scored_rows: int) -> tuple[Gat
     if change.low is None or change.high is None:
         return "inconclusive", f"{moved}, but {change.reason}"
     moved += (
-        f" ({change.difference:+.2g}; {gate.confidence * 100:g}% interval "
-        f"{change.low:+.2g} to {change.high:+.2g})"
+        f" ({change.difference:+.3g}; {gate.confidence * 100:g}% interval "
+        f"{change.low:+.3g} to {change.high:+.3g})"
     )
     # The least and the most harm that the interval admits.
     kind, least, most = {

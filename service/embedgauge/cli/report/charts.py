@@ -137,7 +137,7 @@ def _place_tags(wanted: dict[int, tuple[str, Points]]) -> dict[int, tuple[float,
     for code, (text, points) in wanted.items():
         crowding = (np.abs(points[:, None] - points).max(axis=2) < 20).sum(axis=1)
         x, y = points[crowding.argmax()].tolist()
-        half = 3.3 * len(text) + 3
+        half = 3.4 * len(text) + 3
         x, y = min(max(x, half), WIDTH - half), max(y - 8, 12)
         if not any(abs(x - u) < half + reach and abs(y - v) < 13 for u, v, reach in taken):
             taken.append((x, y, half))

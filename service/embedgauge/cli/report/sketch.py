@@ -46,12 +46,8 @@ def sketch(batch: Batch, notable: Sequence[Label], *, normalize: bool) -> Sketch
 
     def distances(pairs: Rows) -> Distances:
         blocks = np.array_split(pairs, len(pairs) * batch.dimensions // _VALUES_AT_ONCE + 1)
-        return np.concatenate(
-            [
-                np.linalg.norm(vectors(block[:, 0]) - vectors(block[:, 1]), axis=1)
-                for block in blocks
-            ]
-        )
+        gaps = (vectors(block[:, 0]) - vectors(block[:, 1]) for block in blocks)
+        return np.concatenate([np.linalg.norm(gap, axis=1) for gap in gaps])
 
     return Sketch(
         batch.rows,
