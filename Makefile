@@ -2,14 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SCHEMAS := tests/deploy/node_modules/.package-lock.json
 
-.PHONY: serve test lint benchmark gpu-check
+.PHONY: dashboards serve test lint benchmark gpu-check
 
 # More flags go in ARGS, or in EMBEDGAUGE_ variables.
 serve: $(VENV)/.base
 	$(BIN)/embedgauge serve --models models --probes models/probes.toml $(ARGS)
 
-test: $(VENV)/.dev
+# Without npm, the tests that need the schemas skip.
+test: $(VENV)/.dev $(if $(shell command -v npm),$(SCHEMAS))
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -17,6 +19,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dashboards: $(VENV)/.dev
+	$(BIN)/python -m deploy.generate
 
 # Runs all three, and fails if any of them missed a target.
 benchmark: $(VENV)/.dev
@@ -27,6 +32,9 @@ gpu-check:
 	PYTHONPATH=service $(PYTHON) -c "from embedgauge.scores.devices import resolve_devices; print(*resolve_devices('cuda'))"
 	$(PYTHON) -m pytest -m gpu tests/scores/test_accuracy.py
 	PYTHONPATH=service $(PYTHON) -m benchmarks.gpu
+
+$(SCHEMAS): tests/deploy/package-lock.json
+	npm ci --prefix tests/deploy --ignore-scripts --loglevel error
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

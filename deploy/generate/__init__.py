@@ -1,0 +1,1 @@
+"""Generates the dashboards and the PrometheusRule: `make dashboards`."""

@@ -1,0 +1,110 @@
+# Expects the secret `embedgauge`; see docs/deployment.md.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: embedgauge
+  labels:
+    app.kubernetes.io/name: embedgauge
+spec:
+  # One server owns the state, and a second on the same volume is refused.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: embedgauge
+      app.kubernetes.io/instance: embedgauge
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: embedgauge
+        app.kubernetes.io/instance: embedgauge
+    spec:
+      automountServiceAccountToken: false
+      # Otherwise the Service below would set EMBEDGAUGE_PORT=tcp://...
+      enableServiceLinks: false
+      # Longer than the service's drain timeout.
+      terminationGracePeriodSeconds: 40
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      tolerations:
+        - key: nvidia.com/gpu
+          operator: Exists
+          effect: NoSchedule
+      containers:
+        - name: embedgauge
+          image: registry.example.com/embedgauge:cuda # built with DEVICE=cuda
+          ports:
+            - name: http
+              containerPort: 8000
+          envFrom:
+            - secretRef:
+                name: embedgauge
+          resources:
+            requests:
+              cpu: "2"
+              memory: 8Gi
+              nvidia.com/gpu: "1"
+            limits:
+              memory: 8Gi
+              nvidia.com/gpu: "1"
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 90
+          # Not /readyz: the service replaces its own workers, and must stay up to report on them.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/embedgauge
+            - name: tmp
+              mountPath: /tmp
+      volumes:
+        - name: state
+          persistentVolumeClaim:
+            claimName: embedgauge
+        - name: tmp
+          emptyDir: {}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: embedgauge
+  labels:
+    app.kubernetes.io/name: embedgauge
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 10Gi
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: embedgauge
+  labels:
+    app.kubernetes.io/name: embedgauge
+spec:
+  selector:
+    app.kubernetes.io/name: embedgauge
+    app.kubernetes.io/instance: embedgauge
+  ports:
+    - name: http
+      port: 8000
+      targetPort: http

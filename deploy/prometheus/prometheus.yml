@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - rules.yml
+
+scrape_configs:
+  - job_name: embedgauge # EmbedgaugeDown looks for this name
+    static_configs:
+      - targets: ["embedgauge:8000"]

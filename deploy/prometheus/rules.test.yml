@@ -1,0 +1,281 @@
+# promtool test rules deploy/prometheus/rules.test.yml
+# One sample a minute from time 0. "1+0x9" is ten samples of 1, and "_x5" five missing ones.
+rule_files:
+  - rules.yml
+evaluation_interval: 1m
+
+tests:
+  - name: healthy batches raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x90}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="ok"}', values: 1+0x90}
+      - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="inconclusive"}', values: 0+0x90}
+      - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="invalid_option"}', values: 0+60x90}
+      - {series: 'embedgauge_probe_success{probe="p"}', values: 1+0x90}
+      - {series: 'embedgauge_probe_set_changed{probe="p"}', values: 0+0x90}
+      - {series: 'embedgauge_probe_interval_seconds{probe="p"}', values: 86400+0x90}
+      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p"}', values: 0+0x90}
+      - {series: 'up{job="embedgauge"}', values: 1+0x90}
+      - {series: 'up{job="another"}', values: 0+0x90}
+      - {series: embedgauge_ready_workers, values: 2+0x90}
+      - {series: embedgauge_worker_restarts_total, values: 7+0x90}
+      - {series: embedgauge_unexported_batches_total, values: 7+0x90}
+      - {series: embedgauge_state_write_failures_total, values: 7+0x90}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS[90m])', eval_time: 90m, exp_samples: []}
+
+  - name: one bad batch between two scrapes fires for an hour
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x70}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x70}
+      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d"}', values: 0+0x70}
+      - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d"}', values: 0+0x70}
+      - {series: 'embedgauge_last_degraded_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
+      - {series: 'embedgauge_last_collapsed_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
+      - {series: 'embedgauge_last_moved_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
+    alert_rule_test:
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 4m, exp_alerts: []}
+      - alertname: EmbedgaugeQualityDegraded
+        eval_time: 5m
+        exp_alerts: &degraded
+          - exp_labels: {severity: critical, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: '"e" is worse than its baseline on "d".'
+              runbook: docs/runbook.md#embedgaugequalitydegraded
+      - alertname: EmbedgaugeCollapsed
+        eval_time: 5m
+        exp_alerts: &collapsed
+          - exp_labels: {severity: critical, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: '"e" gives nearly the same vector for every input.'
+              runbook: docs/runbook.md#embedgaugecollapsed
+      - alertname: EmbedgaugeSpaceMoved
+        eval_time: 5m
+        exp_alerts: &moved
+          - exp_labels: {severity: warning, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: '"e" no longer fits indexes built from its baseline.'
+              runbook: docs/runbook.md#embedgaugespacemoved
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 64m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeCollapsed, eval_time: 64m, exp_alerts: *collapsed}
+      - {alertname: EmbedgaugeSpaceMoved, eval_time: 64m, exp_alerts: *moved}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 65m, exp_alerts: []}
+      - {alertname: EmbedgaugeCollapsed, eval_time: 65m, exp_alerts: []}
+      - {alertname: EmbedgaugeSpaceMoved, eval_time: 65m, exp_alerts: []}
+
+  - name: a bad last batch outlasts the hour and a move to another pod, but not a rollback
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d",pod="a"}', values: 30+0x70 stale}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
+      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
+      - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 30+0x30}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
+      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
+      - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",dataset="other",pod="b"}', values: _x80 4800+60x30}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",dataset="d",pod="b"}', values: _x80 0+0x19 6000+0x10}
+    alert_rule_test:
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 79m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeCollapsed, eval_time: 79m, exp_alerts: *collapsed}
+      - {alertname: EmbedgaugeSpaceMoved, eval_time: 79m, exp_alerts: *moved}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 81m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 99m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 100m, exp_alerts: []}
+      - {alertname: EmbedgaugeCollapsed, eval_time: 100m, exp_alerts: []}
+      - {alertname: EmbedgaugeSpaceMoved, eval_time: 100m, exp_alerts: []}
+
+  - name: a refusal for NaN fires for an hour, though the service restarts and forgets it
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="non_finite"}', values: _x5 270 stale}
+    alert_rule_test:
+      - alertname: EmbedgaugeNonFiniteVectors
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: critical, encoder: e}
+            exp_annotations:
+              summary: '"e" sent NaN, infinity or null.'
+              runbook: docs/runbook.md#embedgaugenonfinitevectors
+      - {alertname: EmbedgaugeNonFiniteVectors, eval_time: 65m, exp_alerts: []}
+
+  - name: an encoder is silent only once all its versions are
+    interval: 1m
+    input_series:
+      # 26 hours before minute 10.
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="2",dataset="d"}', values: -93000+0x11}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: -500000+0x11}
+    alert_rule_test:
+      - {alertname: EmbedgaugeEncoderSilent, eval_time: 10m, exp_alerts: []}
+      - alertname: EmbedgaugeEncoderSilent
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, encoder: e, dataset: d}
+            exp_annotations:
+              summary: '"e" has not been scored on "d" for over 26 hours.'
+              runbook: docs/runbook.md#embedgaugeencodersilent
+
+  - name: verdicts stay inconclusive for an hour, until a new version is judged
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+0x70}
+      - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="inconclusive"}', values: 1+0x70}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="2",dataset="d"}', values: _x70 4200}
+      - {series: 'embedgauge_verdict_status{encoder="e",version="2",dataset="d",status="inconclusive"}', values: _x70 0}
+    alert_rule_test:
+      - {alertname: EmbedgaugeVerdictsInconclusive, eval_time: 59m, exp_alerts: []}
+      - alertname: EmbedgaugeVerdictsInconclusive
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, encoder: e, dataset: d}
+            exp_annotations:
+              summary: '"e" cannot be judged on "d", so a fault would go unseen.'
+              runbook: docs/runbook.md#embedgaugeverdictsinconclusive
+      - {alertname: EmbedgaugeVerdictsInconclusive, eval_time: 70m, exp_alerts: []}
+
+  - name: a probe may fail briefly, and a restart does not excuse it
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_probe_success{probe="p"}', values: 1 0 0 0 1+0x5 0+0x5 stale _x4 0 1}
+    alert_rule_test:
+      - {alertname: EmbedgaugeProbeFailing, eval_time: 3m, exp_alerts: []}
+      - alertname: EmbedgaugeProbeFailing
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {severity: critical, probe: p}
+            exp_annotations:
+              summary: The probe "p" cannot embed and score its set.
+              runbook: docs/runbook.md#embedgaugeprobefailing
+      - {alertname: EmbedgaugeProbeFailing, eval_time: 22m, exp_alerts: []}
+
+  - name: a probe is overdue after two intervals and ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_probe_interval_seconds{probe="p"}', values: 300+0x21}
+      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p"}', values: 0+0x21}
+    alert_rule_test:
+      - {alertname: EmbedgaugeProbeOverdue, eval_time: 20m, exp_alerts: []}
+      - alertname: EmbedgaugeProbeOverdue
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, probe: p}
+            exp_annotations:
+              summary: The probe "p" has missed its schedule.
+              runbook: docs/runbook.md#embedgaugeprobeoverdue
+
+  - name: a changed set fires through a restart, until the probe is reset
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_probe_set_changed{probe="p"}', values: 0 1 stale 0 1 0+0x20}
+    alert_rule_test:
+      - alertname: EmbedgaugeProbeSetChanged
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, probe: p}
+            exp_annotations:
+              summary: The set of the probe "p" has changed, so nothing is compared.
+              runbook: docs/runbook.md#embedgaugeprobesetchanged
+      - {alertname: EmbedgaugeProbeSetChanged, eval_time: 20m, exp_alerts: []}
+
+  - name: the service is down when scrapes fail, or its target is gone
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embedgauge"}', values: 1 0+0x5 1 stale}
+    alert_rule_test:
+      - {alertname: EmbedgaugeDown, eval_time: 5m, exp_alerts: []}
+      - alertname: EmbedgaugeDown
+        eval_time: 6m
+        exp_alerts: &down
+          - exp_labels: {severity: critical, job: embedgauge}
+            exp_annotations:
+              summary: embedgauge cannot be scraped, so no encoder is watched.
+              runbook: docs/runbook.md#embedgaugedown
+      - {alertname: EmbedgaugeDown, eval_time: 12m, exp_alerts: []}
+      - {alertname: EmbedgaugeDown, eval_time: 13m, exp_alerts: *down}
+
+  - name: workers may warm up, and one may die
+    interval: 1m
+    input_series:
+      - {series: embedgauge_ready_workers, values: 0 0 0 1+0x16 0+0x5}
+      - {series: embedgauge_worker_restarts_total, values: 0+0x9 1+0x9 2+1x5}
+    alert_rule_test:
+      - {alertname: EmbedgaugeNoWorkers, eval_time: 2m, exp_alerts: []}
+      - {alertname: EmbedgaugeWorkersRestarting, eval_time: 19m, exp_alerts: []}
+      - alertname: EmbedgaugeNoWorkers
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: embedgauge has no worker, so nothing is scored.
+              runbook: docs/runbook.md#embedgaugenoworkers
+      - alertname: EmbedgaugeWorkersRestarting
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Workers keep dying or being replaced.
+              runbook: docs/runbook.md#embedgaugeworkersrestarting
+
+  - name: the queue is saturated by jobs, by bytes, or by bursts between scrapes
+    interval: 1m
+    input_series:
+      - {series: embedgauge_queue_max_jobs, values: 10+0x40}
+      - {series: embedgauge_queue_max_bytes, values: 100+0x40}
+      - {series: embedgauge_queue_jobs, values: 9+0x5 8+0x34}
+      - {series: embedgauge_queue_bytes, values: 1+0x9 95+0x5 1+0x24}
+      - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="queue_full"}', values: _x20 1190+0x9 1790+60x10}
+    alert_rule_test:
+      - {alertname: EmbedgaugeQueueSaturated, eval_time: 4m, exp_alerts: []}
+      - alertname: EmbedgaugeQueueSaturated
+        eval_time: 5m
+        exp_alerts: &saturated
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The queue is full, or nearly, and batches are turned away.
+              runbook: docs/runbook.md#embedgaugequeuesaturated
+      - {alertname: EmbedgaugeQueueSaturated, eval_time: 15m, exp_alerts: *saturated}
+      - {alertname: EmbedgaugeQueueSaturated, eval_time: 26m, exp_alerts: []}
+      - {alertname: EmbedgaugeQueueSaturated, eval_time: 35m, exp_alerts: *saturated}
+
+  - name: one lost export or write fires for an hour
+    interval: 1m
+    input_series:
+      - {series: embedgauge_unexported_batches_total, values: 0 1+0x65}
+      - {series: embedgauge_state_write_failures_total, values: 0 1+0x65}
+    alert_rule_test:
+      - alertname: EmbedgaugeScoresNotExported
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Scores are left out of /metrics, which is at its limit.
+              runbook: docs/runbook.md#embedgaugescoresnotexported
+      - alertname: EmbedgaugeStateNotSaved
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: State cannot be written, so a restart would lose recent verdicts.
+              runbook: docs/runbook.md#embedgaugestatenotsaved
+      - {alertname: EmbedgaugeScoresNotExported, eval_time: 62m, exp_alerts: []}
+      - {alertname: EmbedgaugeStateNotSaved, eval_time: 62m, exp_alerts: []}
+
+  - name: the hourly mean of a signed score, and no mean without a batch
+    interval: 1m
+    input_series:
+      # Each minute, batches that score 1 and -3.
+      - {series: 'embedgauge_score_positive_total{score="s"}', values: 100+1x60 160+0x70}
+      - {series: 'embedgauge_score_negative_total{score="s"}', values: 300+3x60 480+0x70}
+      - {series: 'embedgauge_score_observations_total{score="s"}', values: 200+2x60 320+0x70}
+    promql_expr_test:
+      - expr: embedgauge:score:mean1h
+        eval_time: 60m
+        exp_samples:
+          - {labels: 'embedgauge:score:mean1h{score="s"}', value: -1}
+      - {expr: 'embedgauge:score:mean1h', eval_time: 130m, exp_samples: []}

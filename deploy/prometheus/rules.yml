@@ -1,0 +1,190 @@
+# A failed scrape ends every series, and a new pod may start new ones. So that a restart clears no
+# alert, the rules look back 15 minutes and drop the labels `instance` and `pod`.
+# Run `make dashboards` after a change here: it also writes deploy/kubernetes/rules.yaml.
+groups:
+  - name: embedgauge-encoders
+    rules:
+      - record: embedgauge:last_scored:timestamp_seconds
+        expr: |
+          max without (instance, pod) (last_over_time(embedgauge_last_scored_timestamp_seconds[15m]))
+
+      # 1 for the version that sent an encoder and dataset's last batch. A version that was rolled
+      # back keeps its last verdict for ever, and must not keep its alert.
+      - record: embedgauge:latest_version:info
+        expr: |
+          group without () (
+            embedgauge:last_scored:timestamp_seconds
+            == ignoring (version) group_left ()
+            max without (version) (embedgauge:last_scored:timestamp_seconds)
+          )
+
+      # Every batch counts, where a gauge shows only the last one before each scrape.
+      - record: embedgauge:score:mean1h
+        expr: |
+          sum without (instance, pod) (
+            increase(embedgauge_score_positive_total[1h]) - increase(embedgauge_score_negative_total[1h])
+          )
+          / (sum without (instance, pod) (increase(embedgauge_score_observations_total[1h])) > 0)
+
+      # The next three fire for an hour after a bad batch, even one that no scrape saw, and
+      # beyond that for as long as it stays the last word.
+      - alert: EmbedgaugeQualityDegraded
+        expr: |
+          time() - max without (instance, pod) (last_over_time(embedgauge_last_degraded_timestamp_seconds[15m])) < 3600
+          or
+          max without (instance, pod) (last_over_time(embedgauge_degraded[15m])) == 1 and embedgauge:latest_version:info
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} is worse than its baseline on {{ printf "%q" $labels.dataset }}.'
+          runbook: docs/runbook.md#embedgaugequalitydegraded
+
+      - alert: EmbedgaugeCollapsed
+        expr: |
+          time() - max without (instance, pod) (last_over_time(embedgauge_last_collapsed_timestamp_seconds[15m])) < 3600
+          or
+          max without (instance, pod) (last_over_time(embedgauge_collapsed[15m])) == 1 and embedgauge:latest_version:info
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} gives nearly the same vector for every input.'
+          runbook: docs/runbook.md#embedgaugecollapsed
+
+      - alert: EmbedgaugeSpaceMoved
+        expr: |
+          time() - max without (instance, pod) (last_over_time(embedgauge_last_moved_timestamp_seconds[15m])) < 3600
+          or
+          max without (instance, pod) (last_over_time(embedgauge_moved[15m])) == 1 and embedgauge:latest_version:info
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} no longer fits indexes built from its baseline.'
+          runbook: docs/runbook.md#embedgaugespacemoved
+
+      # Refusals are not stored, so Prometheus must remember them for the whole hour.
+      - alert: EmbedgaugeNonFiniteVectors
+        expr: |
+          time() - max without (instance, pod, code) (
+            last_over_time(embedgauge_last_refused_timestamp_seconds{code="non_finite"}[1h])
+          ) < 3600
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} sent NaN, infinity or null.'
+          runbook: docs/runbook.md#embedgaugenonfinitevectors
+
+      # 26 hours, so that a daily job may run late.
+      - alert: EmbedgaugeEncoderSilent
+        expr: time() - max without (version) (embedgauge:last_scored:timestamp_seconds) > 26 * 3600
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} has not been scored on {{ printf "%q" $labels.dataset }} for over 26 hours.'
+          runbook: docs/runbook.md#embedgaugeencodersilent
+
+      - alert: EmbedgaugeVerdictsInconclusive
+        expr: |
+          max without (version, status) (
+            max without (instance, pod) (last_over_time(embedgauge_verdict_status{status="inconclusive"}[15m]))
+            and ignoring (status) embedgauge:latest_version:info
+          ) == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ printf "%q" $labels.encoder }} cannot be judged on {{ printf "%q" $labels.dataset }}, so a fault would go unseen.'
+          runbook: docs/runbook.md#embedgaugeverdictsinconclusive
+
+  - name: embedgauge-probes
+    rules:
+      - alert: EmbedgaugeProbeFailing
+        expr: max without (instance, pod) (last_over_time(embedgauge_probe_success[15m])) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'The probe {{ printf "%q" $labels.probe }} cannot embed and score its set.'
+          runbook: docs/runbook.md#embedgaugeprobefailing
+
+      - alert: EmbedgaugeProbeOverdue
+        expr: |
+          max without (instance, pod) (
+            time() - embedgauge_probe_last_run_timestamp_seconds > 2 * embedgauge_probe_interval_seconds + 600
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The probe {{ printf "%q" $labels.probe }} has missed its schedule.'
+          runbook: docs/runbook.md#embedgaugeprobeoverdue
+
+      # The maximum, because a new process says 0 until its first run has ended.
+      - alert: EmbedgaugeProbeSetChanged
+        expr: max without (instance, pod) (max_over_time(embedgauge_probe_set_changed[15m])) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The set of the probe {{ printf "%q" $labels.probe }} has changed, so nothing is compared.'
+          runbook: docs/runbook.md#embedgaugeprobesetchanged
+
+  # These are about one process, so they keep its labels.
+  - name: embedgauge-service
+    rules:
+      - record: embedgauge:queue_fill:ratio
+        expr: |
+          embedgauge_queue_jobs / embedgauge_queue_max_jobs > embedgauge_queue_bytes / embedgauge_queue_max_bytes
+          or embedgauge_queue_bytes / embedgauge_queue_max_bytes
+
+      - alert: EmbedgaugeDown
+        expr: up{job="embedgauge"} == 0 or absent(up{job="embedgauge"})
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: embedgauge cannot be scraped, so no encoder is watched.
+          runbook: docs/runbook.md#embedgaugedown
+
+      - alert: EmbedgaugeNoWorkers
+        expr: embedgauge_ready_workers == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: embedgauge has no worker, so nothing is scored.
+          runbook: docs/runbook.md#embedgaugenoworkers
+
+      - alert: EmbedgaugeWorkersRestarting
+        expr: increase(embedgauge_worker_restarts_total[15m]) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: Workers keep dying or being replaced.
+          runbook: docs/runbook.md#embedgaugeworkersrestarting
+
+      # Bursts can overflow the queue and be gone by each scrape, so refusals count too.
+      - alert: EmbedgaugeQueueSaturated
+        expr: |
+          embedgauge:queue_fill:ratio >= 0.9
+          or
+          time() - max without (encoder, code) (embedgauge_last_refused_timestamp_seconds{code="queue_full"}) < 120
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The queue is full, or nearly, and batches are turned away.
+          runbook: docs/runbook.md#embedgaugequeuesaturated
+
+      - alert: EmbedgaugeScoresNotExported
+        expr: increase(embedgauge_unexported_batches_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Scores are left out of /metrics, which is at its limit.
+          runbook: docs/runbook.md#embedgaugescoresnotexported
+
+      - alert: EmbedgaugeStateNotSaved
+        expr: increase(embedgauge_state_write_failures_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: State cannot be written, so a restart would lose recent verdicts.
+          runbook: docs/runbook.md#embedgaugestatenotsaved

@@ -1,0 +1,86 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from embedgauge.server.settings import Settings
+from tests.support.deploy import DEPLOY, dashboards, program, run
+
+
+def services(*files):
+    """As Compose itself resolves them, which needs no Docker engine."""
+    compose = [shutil.which("docker-compose")]
+    if not compose[0]:
+        compose = [program("docker"), "compose"]
+        if "compose" not in run(compose[0], "--help"):
+            pytest.skip("Docker Compose is not installed")
+    flags = [f"--file={DEPLOY / name}" for name in files]
+    return json.loads(run(*compose, *flags, "config", "--format=json"))["services"]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    return services("compose.yaml")
+
+
+def on_the_host(service, path):
+    """The file that a bind mount puts at `path` in the container."""
+    (mount,) = [mount for mount in service["volumes"] if Path(path).is_relative_to(mount["target"])]
+    return Path(mount["source"]) / Path(path).relative_to(mount["target"])
+
+
+def address(stack, name):
+    (port,) = stack[name]["ports"]
+    return f"{name}:{port['target']}"
+
+
+def test_ports_are_published_on_loopback_only(stack):
+    hosts = {name: [port["host_ip"] for port in stack[name]["ports"]] for name in stack}
+    assert hosts == {name: ["127.0.0.1"] for name in ("embedgauge", "grafana", "prometheus")}
+
+
+def test_every_bind_mount_exists_and_is_read_only(stack):
+    mounts = [m for service in stack.values() for m in service["volumes"] if m["type"] == "bind"]
+    assert mounts
+    for mount in mounts:
+        assert Path(mount["source"]).exists(), mount
+        assert mount["read_only"], mount
+
+
+def test_prometheus_scrapes_the_service(stack):
+    config = on_the_host(stack["prometheus"], "/etc/prometheus/prometheus.yml")
+    (job,) = yaml.safe_load(config.read_text())["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [address(stack, "embedgauge")]}]
+
+
+def test_grafana_finds_prometheus_and_the_dashboards(stack):
+    grafana = stack["grafana"]
+
+    def provisioned(kind):
+        (path,) = on_the_host(grafana, f"/etc/grafana/provisioning/{kind}").iterdir()
+        return yaml.safe_load(path.read_text())
+
+    (source,) = provisioned("datasources")["datasources"]
+    (provider,) = provisioned("dashboards")["providers"]
+    assert source["url"] == f"http://{address(stack, 'prometheus')}"
+    assert on_the_host(grafana, provider["options"]["path"]) == DEPLOY / "grafana/dashboards"
+    assert [board["title"] for board in dashboards()] == ["Encoder quality", "Service health"]
+    home = grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert on_the_host(grafana, home).is_file()
+
+
+def test_the_service_finds_its_probes_and_has_time_to_drain(stack):
+    service = stack["embedgauge"]
+    settings = Settings.load({}, service["environment"])
+    assert on_the_host(service, settings.probes).is_file()
+    assert float(service["stop_grace_period"].removesuffix("s")) >= settings.drain_timeout + 10
+
+
+def test_the_override_builds_for_cuda_and_reserves_the_gpus():
+    service = services("compose.yaml", "compose.gpu.yaml")["embedgauge"]
+    assert (Path(service["build"]["context"]) / "Dockerfile").is_file()
+    assert service["build"]["args"] == {"DEVICE": "cuda"}
+    (devices,) = service["deploy"]["resources"]["reservations"]["devices"]
+    assert devices["capabilities"] == ["gpu"]
