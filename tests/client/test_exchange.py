@@ -93,7 +93,7 @@ def test_no_service_is_an_error_that_keeps_the_password():
 
 
 @pytest.mark.parametrize(
-    "given", [{"url": "localhost:8000"}, {"url": "http://["}, {"token": "a\nb"}]
+    "given", [{"url": "localhost:8000"}, {"url": "http://127.0.0.1:port"}, {"token": "a\nb"}]
 )
 def test_a_bad_address_or_token_is_refused(given):
     with pytest.raises(errors.InvalidOptionError, match=next(iter(given))):

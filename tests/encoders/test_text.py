@@ -75,7 +75,7 @@ def test_takes_an_array_of_text(embed):
     ("inputs", "message"),
     [
         ("a b", "inputs must be a list"),
-        ([], "inputs must be a list"),
+        ([], "inputs is empty"),
         (["a", None], "row 1 is null; this model takes text"),
         (["a", 3], "row 1 is a number"),
         ([["a", "b"]], "row 0 is a list"),

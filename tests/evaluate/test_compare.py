@@ -80,7 +80,8 @@ def test_a_few_rows_that_show_no_change_do_not_vouch_for_a_changed_encoder():
     current, candidate = (np.eye(32)[labels] + 0.05 * RANDOM[s : s + 40] for s in (0, 40))
     found = compare(candidate, current, labels)
     assert (found.scores["map_at_r"].difference, found.outcome) == (0, "inconclusive")
-    assert found.scores["map_at_r"].low == pytest.approx(-3.7 / 40, rel=0.05)
+    exact_bound = 1 - 0.025 ** (1 / 40)
+    assert exact_bound <= -found.scores["map_at_r"].low <= 1.2 * exact_bound
 
 
 def test_repeating_each_row_as_partitions_adds_no_evidence():

@@ -5,7 +5,7 @@ import ssl
 import subprocess
 import sys
 
-import httpx
+import httpx2
 import pytest
 
 from embedgauge.errors import ConfigError, ForbiddenError, UnauthorizedError
@@ -120,5 +120,5 @@ def test_tls(tmp_path):
     trust = ssl.create_default_context(cafile=certificate)
     with serve(tmp_path, "--ssl-certfile", certificate, "--ssl-keyfile", key, tls=trust) as server:
         assert server.http.post("/score", json=SMALL).is_success
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(httpx2.TransportError):
             server.http.get(f"http://127.0.0.1:{server.port}/healthz")

@@ -36,14 +36,17 @@ class Nodes:
         self.add(0, include_dashboard=False)
         self.address = cluster.address
 
+    @property
+    def workers(self):
+        return self._cluster.worker_nodes
+
     def add(self, cores=1, **options):
         return self._cluster.add_node(
-            num_cpus=cores,
-            num_gpus=0,
-            node_ip_address="127.0.0.1",
-            object_store_memory=400 << 20,
-            **options,
+            num_cpus=cores, node_ip_address="127.0.0.1", object_store_memory=400 << 20, **options
         )
+
+    def of(self, actor):
+        return next(node for node in self.workers if actor in actors_on(node))
 
     def kill(self, node):
         """Without warning: the raylet and its actors, as when a machine loses power."""

@@ -38,21 +38,23 @@ class FakeEndpoint(ThreadingHTTPServer):
         self.max_batch = 32
         self.script = []
         self.requests = []
-        # Requests wait while this is clear.
-        self.answering = threading.Event()
-        self.answering.set()
-        self.waiting = False
+        self._passes = None
 
-    def die(self):
-        self.script = [Canned(None)] * 100_000
+    def hold(self):
+        """From now on each request waits for a `let_through`."""
+        self._passes = threading.Semaphore(0)
+
+    def let_through(self, requests=1):
+        if self._passes:
+            self._passes.release(requests)
 
     def url(self, api):
         return f"http://127.0.0.1:{self.server_port}{PATHS[api]}"
 
     def answer(self, path, request):
         self.requests.append(request)
-        self.waiting = not self.answering.is_set()
-        self.answering.wait()
+        if self._passes:
+            self._passes.acquire()
         if self.script:
             return self.script.pop(0)
         if len(request.texts) > self.max_batch:
@@ -99,5 +101,5 @@ def fake_endpoint(encode):
         try:
             yield endpoint
         finally:
-            endpoint.answering.set()
+            endpoint.let_through(len(endpoint.requests) + 1)
             endpoint.shutdown()

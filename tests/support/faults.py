@@ -32,6 +32,9 @@ class Faults:
                 found.append((marker.stat().st_mtime_ns, worker.pid, worker))
         return [worker for *_, worker in sorted(found) if is_alive(worker)]
 
+    def let_go_of(self, worker):
+        (self.folder / f"held-{worker.pid}").unlink()
+
     def let_go(self):
         self.switch("hold-shares", False)
         for marker in self.folder.glob("held-*"):

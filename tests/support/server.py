@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 240
@@ -52,7 +52,7 @@ def clean_environment(**variables):
 class Server:
     url: str
     port: int
-    http: httpx.Client
+    http: httpx2.Client
     process: subprocess.Popen
     log_file: Path
 
@@ -65,7 +65,7 @@ class Server:
 
     def answers(self, path):
         assert self.process.poll() is None, f"the server exited:\n{self.log}"
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             return self.http.get(path).is_success
         return False
 
@@ -101,7 +101,7 @@ def serve(folder, *flags, env=None, wait_for="/readyz", tls=None):
             stderr=subprocess.STDOUT,
         )
     url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
-    with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=tls or True) as http:
+    with httpx2.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=tls or True) as http:
         server = Server(url, port, http, process, log_file)
         try:
             wait_until(lambda: server.answers(wait_for), wait_for)

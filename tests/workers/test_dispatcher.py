@@ -1,9 +1,12 @@
 """The pool with two real worker processes, and faults in them."""
 
 import asyncio
+import gc
 import inspect
 import os
 import tracemalloc
+import weakref
+from contextlib import suppress
 from functools import wraps
 from unittest import mock
 
@@ -154,6 +157,29 @@ async def test_the_front_makes_no_copy_of_a_body(rig):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("end", ["error", "cancel", "kill"])
+@on_the_loop
+async def test_a_body_is_freed_without_the_garbage_collector(rig, end):
+    class Body(bytearray):
+        pass
+
+    async def run(body):
+        with suppress(EmbedgaugeError, asyncio.CancelledError):
+            await rig.pool.run(Job("score", "application/x-npz", body, {"version": "hold"}))
+
+    gc.disable()
+    try:
+        body = Body(b"no archive")
+        job, body = asyncio.create_task(run(body)), weakref.ref(body)
+        (worker,) = await until(rig.faults.held)
+        {"error": rig.faults.let_go, "cancel": job.cancel, "kill": worker.kill}[end]()
+        await job
+        await rig.at_rest()
+        assert body() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("scores", ["all", "batch_hard_triplet_loss,supervised_vpcl_loss"])
 @pytest.mark.parametrize("partitions", [1, 3])
 @on_the_loop
@@ -186,7 +212,7 @@ async def test_a_lost_helpers_share_is_done_again(rig):
     blocker, helper = await rig.hold()
     job = rig.submit(LARGE)
     await until(lambda: len(rig.faults.held()) == 2)
-    (rig.faults.folder / f"held-{helper.pid}").unlink()
+    rig.faults.let_go_of(helper)
     await blocker
     await until(lambda: helper in rig.faults.held())  # it joins the split that is under way
     helper.kill()
@@ -211,7 +237,7 @@ async def test_waiting_jobs_run_in_order_and_a_cancelled_one_never(rig):
     await until(lambda: rig.pool.status().waiting_jobs == 3)
     waiting[1].cancel()
     await until(lambda: rig.pool.status().waiting_jobs == 2)
-    (rig.faults.folder / f"held-{worker.pid}").unlink()
+    rig.faults.let_go_of(worker)
     await asyncio.gather(second, waiting[0], waiting[2])
     assert rig.faults.take_trace("jobs")[2:] == ["a", "c"]
     rig.faults.let_go()

@@ -62,6 +62,8 @@ def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Itera
     variables = {name: os.environ.get(name, "") for name in map(variable_of, _SHARED_SETTINGS)}
     settings = Settings.load(given_flags(arguments, _LOCAL_FLAGS), variables)
     model = getattr(arguments, "model", None)
+    if model is None and getattr(arguments, "input_column", None):
+        raise InvalidOptionError("--input-column needs --model, to make the vectors")
     if arguments.url is None:
         from embedgauge.cli.local import LocalBackend
         from embedgauge.monitor.store import Store

@@ -3,10 +3,12 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from embedgauge.cli.status import CLOSED_PIPE, ERROR, INTERRUPTED, describe, print_error
 from embedgauge.errors import unknown_name
@@ -27,18 +29,23 @@ _EXIT_HELP = "Exit status: 0 fine, 1 degraded or failed, 2 an error, 3 inconclus
 class _Parser(argparse.ArgumentParser):
     """Refuses bad usage in two lines, without the whole synopsis."""
 
+    def __init__(self, **settings: Any) -> None:
+        # An accepted abbreviation would break as soon as a later flag shares its prefix.
+        super().__init__(**settings, allow_abbrev=False)
+        # Before Python 3.13, the value in `--margin -1e-3` is taken for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         print_error(message)
         self.exit(ERROR, f"See '{self.prog} --help'.\n")
 
-    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
-        # An accepted abbreviation would break as soon as a later flag shares its prefix.
-        return []
-
-    def parse_known_args(self, args=None, namespace=None):  # type: ignore[no-untyped-def]
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         arguments, extras = super().parse_known_args(args, namespace)
-        for flag in (extra.partition("=")[0] for extra in extras if extra.startswith("--")):
+        for flag in (extra.partition("=")[0] for extra in extras if extra.startswith("-")):
             self.error(unknown_name("flag", flag, self._option_string_actions))
+        if hasattr(arguments, "files"):
+            arguments.files += map(Path, extras)  # those that follow a flag
+            extras = []
         return arguments, extras
 
 
@@ -46,8 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a label need not fit the locale
     try:
-        status = _run(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -59,7 +68,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print_error(describe(error))
         return ERROR
-    return status
 
 
 def _run(argv: list[str]) -> int:
@@ -85,7 +93,7 @@ def _answer_without_command(argv: list[str]) -> NoReturn:
         commands.add_parser(name, help=summary)
     if argv and not argv[0].startswith("-"):
         parser.error(unknown_name("command", argv[0], COMMANDS))
-    if parser.parse_args(argv).version:
+    if parser.parse_args(argv[:1]).version:
         from importlib.metadata import version
 
         print(f"embedgauge {version('embedgauge')}")

@@ -14,19 +14,6 @@ _MISSING_SHOWN = 5
 _NUMBERS: tuple[type, ...] = (float, int, Real, np.bool_)
 
 
-def list_rows(inputs: Any) -> list[Any]:
-    """The rows of a list, an array (structured too), a series or a data frame."""
-    if isinstance(inputs, np.ndarray) and inputs.ndim == 1 and inputs.dtype.names:
-        inputs = [dict(zip(inputs.dtype.names, row, strict=True)) for row in inputs.tolist()]
-    elif hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
-        inputs = inputs.to_dict("records")
-    elif hasattr(inputs, "tolist"):
-        inputs = inputs.tolist()
-    if not isinstance(inputs, list | tuple) or not inputs:
-        raise InvalidInputError("inputs must be a list with at least one row")
-    return list(inputs)
-
-
 def read_texts(rows: Sequence[Any]) -> list[str]:
     for position, row in enumerate(rows):
         if not isinstance(row, str):

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch, make_batch
-from embedgauge.encoders.inputs import list_rows, read_table, read_texts
+from embedgauge.encoders.inputs import read_table, read_texts
 from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, TextManifest, read_manifest
 from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
 from embedgauge.labels import read_column
 from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.wire.encode import input_rows
 from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, truncation_notices
 from embedgauge.wire.reply import Notice
 
@@ -76,7 +77,8 @@ class ModelRepository:
         """Checks everything that a user gave, and only then runs the model."""
         path = self._find(model)
         manifest = read_manifest(path)
-        rows = list_rows(inputs)
+        if not (rows := input_rows(inputs)):
+            raise InvalidInputError("inputs is empty; give at least one row")
         checked = _read_inputs(manifest, rows, limits)
         for field, column in {"labels": labels, "ids": ids}.items():
             if column is not None:

@@ -1,6 +1,6 @@
 """A confidence interval for the change in a score between two encoders on the same rows.
 
-The spread of the anchors' own changes gives as little as half of the true error, because each row is
+The spread of the anchors' own changes can be half of the true error, because each row is
 also a positive or a negative to the others. Disjoint parts of the batch share no row, so the
 spread between their changes holds all of that; it is then scaled to the whole batch.
 """
@@ -17,6 +17,7 @@ from embedgauge.scores.measurement import Estimate
 
 FEWEST_ROWS = 10
 _DEGREES_OF_FREEDOM = 20
+_FEWEST_DEGREES = 4
 _PART_ROWS = 800
 # A row counts twice in a statistic over pairs, so its variance is four times the anchors' own.
 _PAIR_DEPENDENCE = 4
@@ -106,8 +107,10 @@ def uncertainty(
         variance = max(variance, _PAIR_DEPENDENCE * whole.row_variance)
         freedom = _DEGREES_OF_FREEDOM // 2
     if name == "batch_hard_triplet_loss":
-        # One outlier is the farthest positive of its whole class, however large that grows.
+        # One outlier is the farthest positive of its whole class, however large that grows, so
+        # the error shrinks with the classes and not with the rows.
         variance *= min(len(splits[0]), class_size)
+        freedom = min(freedom, max(_FEWEST_DEGREES, round(whole.rows / class_size) - 1))
     if not same_geometry:
         variance += _UNSEEN_ROWS * _largest_change(name, whole) ** 2 / whole.rows
     return Uncertainty(math.sqrt(variance / whole.rows), 1 / (1 / freedom + 1 / (whole.rows - 1)))
@@ -134,10 +137,10 @@ def _sum_of_squares(split: list[Change]) -> float:
 
 
 def _largest_change(name: str, whole: Change) -> float:
-    """What one row may plausibly lose."""
+    """What one row may plausibly cost: as an anchor, and as much again in the others' terms."""
     if name in _SHARES:
         return 1.0
-    return 0.0 if whole.by_row is None else float(np.abs(whole.by_row).max())
+    return 0.0 if whole.by_row is None else 2 * float(np.abs(whole.by_row).max())
 
 
 def student_quantile(confidence: float, freedom: float) -> float:

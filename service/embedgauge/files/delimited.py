@@ -76,12 +76,12 @@ def _parse_plain(
     block: str, lines: range, dialect: Dialect, names: Sequence[str], numeric: Collection[str]
 ) -> Piece | None:
     """The block as Arrow reads it, where that is one row a line and surely what Python reads."""
-    last_line = block[block.rfind("\n", 0, -1) + 1 :]
-    if len(numeric) < 8 or last_line.count('"') % 2 or block.startswith("\ufeff"):
+    data = block.encode()
+    if len(numeric) < 8 or block[0] == "\ufeff" or not _has_plain_quotes(data, dialect.delimiter):
         return None
     try:
         table = arrow_csv.read_csv(
-            pa.py_buffer(block.encode()),
+            pa.py_buffer(data),
             arrow_csv.ReadOptions(column_names=dialect.names, block_size=1 << 22),
             arrow_csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values='"' in block),
             arrow_csv.ConvertOptions(
@@ -99,11 +99,18 @@ def _parse_plain(
     matrix = numbers.to_tensor(row_major=False).to_numpy()
     columns: dict[str, Cells] = dict(zip(numbers.schema.names, matrix.T, strict=True))
     for name in set(names).difference(numeric):
-        cells = [cell.strip() for cell in table[name].to_pylist()]
-        if any('"' in cell for cell in cells):
-            return None
-        columns[name] = cells
+        columns[name] = [cell.strip() for cell in table[name].to_pylist()]
     return None if _repeats_header(matrix, list(numeric)) else Piece(columns, lines)
+
+
+def _has_plain_quotes(data: bytes, delimiter: str) -> bool:
+    """Whether each quote opens or closes a cell, or is doubled. Arrow forgives the others."""
+    if b'"' not in data:
+        return True
+    codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    outside = np.concatenate([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
+    return len(quotes) % 2 == 0 and bool(np.isin(outside, [*f'\n"{delimiter}'.encode()]).all())
 
 
 def _repeats_header(matrix: NDArray[np.float64], names: list[str]) -> bool:

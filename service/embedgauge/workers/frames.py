@@ -7,7 +7,7 @@ import asyncio
 import pickle
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ def to_frames(value: object) -> list[Frame]:
     return [np.frombuffer(part, np.uint8) for part in (head, *(each.raw() for each in buffers))]
 
 
-def from_frames(frames: Sequence[Frame | bytearray]) -> Any:
+def from_frames(frames: Sequence[Frame | bytes]) -> Any:
     return pickle.loads(memoryview(frames[0]), buffers=frames[1:])
 
 
@@ -37,12 +37,11 @@ def send(line: socket.socket, message: object) -> None:
         line.sendall(part)
 
 
-def receive(line: socket.socket) -> object:
-    def read(size: int) -> bytearray:
-        frame = bytearray(size)
-        rest = memoryview(frame)
-        while rest:
-            rest = _after(rest, line.recv_into(rest, 0, socket.MSG_WAITALL))
+def receive(stream: BinaryIO) -> object:
+    def read(size: int) -> bytes:
+        frame = stream.read(size)  # zeroing a bytearray would hold the GIL, and so the heartbeat
+        if len(frame) < size:
+            raise EOFError
         return frame
 
     count = np.frombuffer(read(8), np.int64)[0]
@@ -60,16 +59,12 @@ async def receive_async(line: socket.socket) -> object:
         frame = np.empty(size, np.uint8)  # zeroing a bytearray would hold up the loop
         rest = frame.data
         while rest:
-            rest = _after(rest, await asyncio.get_running_loop().sock_recv_into(line, rest))
-            if rest:
+            received = await asyncio.get_running_loop().sock_recv_into(line, rest)
+            if not received:
+                raise EOFError
+            if rest := rest[received:]:
                 await asyncio.sleep(0)  # a read that finds data waiting does not yield
         return frame
 
     count = (await read(8)).view(np.int64)[0]
     return from_frames([await read(size) for size in (await read(8 * count)).view(np.int64)])
-
-
-def _after(rest: memoryview, received: int) -> memoryview:
-    if not received:
-        raise EOFError
-    return rest[received:]

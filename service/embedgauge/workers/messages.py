@@ -20,7 +20,7 @@ class RunJob:
     """The body travels apart from its job, as pickle would otherwise copy it whole."""
 
     job: Job
-    body: PickleBuffer | bytearray | memoryview
+    body: PickleBuffer
     ready_workers: int
 
 

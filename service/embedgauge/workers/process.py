@@ -22,7 +22,7 @@ def main() -> None:
     if sys.platform == "linux":
         # Ends with the front even when frozen. Elsewhere the heartbeat finds the socket closed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    runner = Runner(partial(frames.send, turns), partial(frames.receive, turns))
+    runner = Runner(partial(frames.send, turns), partial(frames.receive, turns.makefile("rb")))
     threading.Thread(target=_beat, args=(control, runner), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         runner.serve()

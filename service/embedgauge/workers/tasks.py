@@ -66,8 +66,7 @@ class Tasks:
             # By value: what a worker publishes is lost with it.
             return to_frames(self._sweep_share(batch, request, task.index, task.count))
         self._ready_workers = task.ready_workers
-        body = task.body if isinstance(task.body, bytearray) else bytes(task.body)
-        return run_job(replace(task.job, body=body), self._bench)
+        return run_job(replace(task.job, body=bytes(task.body)), self._bench)
 
     def as_error(self, fault: Exception) -> EmbedgaugeError:
         if isinstance(fault, EmbedgaugeError):

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from embedgauge.workers.link import HEARTBEAT_SECONDS, Link, LinkError
@@ -36,7 +37,8 @@ class Worker:
             reply = await self._exchange(await answer(reply))
         self._turn = None
         if isinstance(reply, Failed):
-            raise reply.error
+            # A copy, or this frame and the error would keep each other alive, and the body too.
+            raise copy(reply.error)
         assert isinstance(reply, Done)
         return reply.value
 
@@ -84,6 +86,7 @@ class Worker:
             await asyncio.wait(pending, timeout=5)
             for call in pending:
                 call.cancel()
+            self._turn = None  # its error's frames hold the body
 
     async def _listen(self) -> None:
         try:

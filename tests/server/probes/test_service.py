@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from embedgauge.encoders.repository import ModelRepository
-from tests.support.endpoint import fake_endpoint
+from tests.support.endpoint import Canned, fake_endpoint
 from tests.support.models import MODELS, SENTENCES, WINE_SET, read_rows, text_model, toml
 from tests.support.server import serve, wait_until
 
@@ -59,10 +60,11 @@ def fresh_run(server, name):
     return last_run(server, name)
 
 
-def next_verdict(server, name, action):
-    """The verdict of the one run that follows `action`, for a probe that is otherwise at rest."""
+def step(server, name, remote, encode):
+    """Lets one run through, where a run is one request, and returns its verdict."""
+    remote.encode = encode
     ended = runs(server, name)
-    action()
+    remote.let_through()
     wait_until(lambda: runs(server, name) > ended, f"a run of {name}")
     return last_run(server, name)["result"]["verdict"]
 
@@ -85,6 +87,9 @@ def test_the_shipped_probe_gives_scores_with_no_download(tmp_path):
         for name, score in result["scores"].items():
             assert metric(f"embedgauge_{name}") == score["value"]
         assert metric("embedgauge_degraded") == 0
+        libraries = " ".join(part.path for part in psutil.Process(server.process.pid).memory_maps())
+        assert "libtorch" not in libraries
+        assert "onnxruntime" not in libraries
         assert metric("embedgauge_probe_success", probe="wine") == 1
         assert metric("embedgauge_probe_interval_seconds") == 30
         assert metric("embedgauge_probe_duration_seconds") > 0
@@ -105,15 +110,13 @@ def test_wrong_pooling_is_degraded_at_the_next_run_and_after_a_restart(tmp_path,
             serve, tmp_path, "--probes", probes, "--log-level", "debug", env={"KEY": KEY}
         )
         remote.max_batch = 200
+        remote.hold()
         with start() as server:
-            assert fresh_run(server, "live")["result"]["verdict"]["status"] == "ok"
-            remote.answering.clear()
-            # One request is one run: once it waits here, the very next run is the switched one.
-            wait_until(lambda: remote.waiting, "the next run's request")
-            remote.encode = minilm["cls"]
-            verdict = next_verdict(server, "live", remote.answering.set)
+            run = partial(step, server, "live", remote)
+            assert [run(minilm["mean"])["status"] for _ in range(2)] == ["ok", "ok"]
+            verdict = run(minilm["cls"])
             assert verdict["status"] == "degraded"
-            assert server.metric("embedgauge_verdicts_total", status="inconclusive") == 0
+            assert server.metric("embedgauge_verdicts_total", status="ok") == 2
             assert server.metric("embedgauge_degraded", encoder="live") == 1
             assert server.metric("embedgauge_probe_success") == 1
             leading, evidence = verdict["evidence"]
@@ -122,16 +125,23 @@ def test_wrong_pooling_is_degraded_at_the_next_run_and_after_a_restart(tmp_path,
             assert evidence["observed"] < evidence["low"] < evidence["expected"]
             assert verdict["fallen_classes"]
             assert KEY not in server.log + server.http.get("/probes").text
+            wait_until(lambda: len(remote.requests) == 4, "the run that the restart will cut")
         assert remote.requests[0].authorization == f"Bearer {KEY}"
 
+        remote.let_through()
         with start() as server:
-            assert last_run(server, "live")["result"]["verdict"]["status"] == "degraded"
+            run = partial(step, server, "live", remote)
+            assert run(minilm["cls"])["status"] == "degraded"
+            wait_until(lambda: len(remote.requests) == 6, "the run that the reset will drop")
             reset(server, "live")
-            assert fresh_run(server, "live")["result"]["verdict"]["status"] == "ok"
+            remote.let_through()
+            assert run(minilm["cls"])["summary"] == "This run is now the reference."
+            assert (len(remote.requests) >= 7, runs(server, "live")) == (True, 2)
             assert server.metric("embedgauge_degraded", encoder="live") == 0
 
 
-# The tests from here on share one server with many probes.
+# The tests from here on share one server with many probes. Those in HELD run only by `step`.
+HELD = ("collapsed", "rotated")
 
 
 @pytest.fixture(scope="module")
@@ -141,19 +151,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def remotes(minilm):
-    encoders = {
-        "nan": lambda texts: minilm["mean"](texts) * np.nan,
-        "collapsed": lambda texts: np.ones((len(texts), 8)),
-        "rotated": minilm["mean"],
-        "slow": minilm["mean"],
-        "overtaken": minilm["cls"],
-        "dead": None,
-    }
     with ExitStack() as stack:
-        remotes = {name: stack.enter_context(fake_endpoint(f)) for name, f in encoders.items()}
-        remotes["slow"].answering.clear()
-        remotes["overtaken"].answering.clear()
-        remotes["dead"].die()
+        names = (*HELD, "nan", "slow", "dead")
+        remotes = {name: stack.enter_context(fake_endpoint(minilm["mean"])) for name in names}
+        remotes["nan"].encode = lambda texts: np.full((len(texts), 8), np.nan)
+        for name in (*HELD, "slow"):
+            remotes[name].hold()
+        remotes["dead"].script = [Canned(None)] * 10_000
         yield remotes
 
 
@@ -166,7 +170,9 @@ def server(folder, remotes):
     (folder / "unlabelled.csv").write_text("text\na\nb\n")
     probes = {name: {"api": "tei", "url": remote.url("tei")} for name, remote in remotes.items()}
     probes["slow"] |= {"interval_seconds": 0.01, "timeout_seconds": 2}
-    probes["overtaken"] |= {"interval_seconds": NEVER, "timeout_seconds": NEVER}
+    for name in HELD:
+        probes[name] |= {"interval_seconds": 0.01, "timeout_seconds": NEVER, "batch_size": 200}
+        remotes[name].max_batch = 200
     once = {"interval_seconds": NEVER}
     path = write_probes(
         folder,
@@ -176,7 +182,7 @@ def server(folder, remotes):
         broken={"model": "broken"} | once,
         unlabelled={"model": "short", "set": "unlabelled.csv"} | once,
     )
-    with serve(folder, "--models", folder, "--probes", path) as server:
+    with serve(folder, "--models", folder, "--probes", path, "--workers", 2) as server:
         yield server
 
 
@@ -217,28 +223,17 @@ def test_options_reach_the_scores(server):
 
 
 def test_a_collapsed_run_never_becomes_the_reference(server, remotes, minilm):
-    verdict = last_run(server, "collapsed")["result"]["verdict"]
+    run = partial(step, server, "collapsed", remotes["collapsed"])
+    verdict = run(lambda texts: np.ones((len(texts), 8)))
     assert (verdict["status"], verdict["collapsed"]) == ("degraded", True)
-    remotes["collapsed"].encode = minilm["mean"]
-    verdict = fresh_run(server, "collapsed")["result"]["verdict"]
-    assert (verdict["status"], verdict["moved"]) == ("ok", False)
+    assert run(minilm["mean"])["summary"] == "This run is now the reference."
 
 
 def test_a_rotated_encoder_is_as_good_but_has_moved(server, remotes, minilm):
-    last_run(server, "rotated")
-    remotes["rotated"].encode = lambda texts: minilm["mean"](texts)[:, ::-1]
-    verdict = fresh_run(server, "rotated")["result"]["verdict"]
+    run = partial(step, server, "rotated", remotes["rotated"])
+    assert not run(minilm["mean"])["moved"]
+    verdict = run(lambda texts: minilm["mean"](texts)[:, ::-1])
     assert (verdict["status"], verdict["moved"]) == ("ok", True)
-
-
-def test_a_run_begun_before_a_reset_is_dropped(server, remotes):
-    remote = remotes["overtaken"]
-    wait_until(lambda: remote.waiting, "the first request")
-    reset(server, "overtaken")
-    verdict = next_verdict(server, "overtaken", remote.answering.set)
-    assert verdict["summary"] == "This run is now the reference."
-    assert sum(len(request.texts) for request in remote.requests) == 2 * 144
-    assert runs(server, "overtaken") == 1
 
 
 def test_a_changed_set_is_noticed_and_not_compared(server, folder):

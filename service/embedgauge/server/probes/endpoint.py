@@ -3,10 +3,8 @@
 import asyncio
 import json
 import random
-import time
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any
 
@@ -19,6 +17,7 @@ from embedgauge.limits import Limits
 from embedgauge.server.probes.apis import APIS, error_message, is_out_of_quota
 from embedgauge.server.probes.spec import ProbeSpec
 from embedgauge.vectors import read_vectors
+from embedgauge.wire.retry import retry_after
 
 # How often each passing trouble is tried; None stands for no answer. Waits double from
 # _FIRST_WAIT, so that nine tries outlast a rate limit that is counted by the minute.
@@ -98,7 +97,9 @@ class Endpoint:
         except httpx2.RequestError as error:
             return _Answer(None, {"message": f"{type(error).__name__}: {error}"})
         body = await asyncio.to_thread(_parse, content)
-        return _Answer(response.status_code, body, _retry_after(response.headers))
+        return _Answer(
+            response.status_code, body, retry_after(response.headers.get("Retry-After", ""))
+        )
 
     def _read(self, answer: _Answer, first: int, rows: int) -> NDArray[np.float32]:
         inputs = f"input {first}" if rows == 1 else f"inputs {first} to {first + rows - 1}"
@@ -129,12 +130,3 @@ def _parse(content: bytearray) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(content)
     return None
-
-
-def _retry_after(headers: httpx2.Headers) -> float:
-    text = headers.get("retry-after", "")
-    with suppress(ValueError):
-        return float(text)
-    with suppress(ValueError):
-        return parsedate_to_datetime(text).timestamp() - time.time()
-    return 0

@@ -9,7 +9,7 @@ from embedgauge.encoders.inputs import read_table
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import InvalidInputError
 from embedgauge.files.inputs import read_inputs
-from embedgauge.labels import Label, as_text
+from embedgauge.labels import Label, Labels, as_text
 from embedgauge.limits import Limits
 from embedgauge.server.probes.spec import ProbeSpec
 
@@ -17,7 +17,7 @@ from embedgauge.server.probes.spec import ProbeSpec
 @dataclass(frozen=True, eq=False)
 class LabelledSet:
     inputs: list[Any]
-    labels: list[Label]
+    labels: Labels
     ids: list[Label] | None
     fingerprint: str
 
@@ -30,7 +30,8 @@ def read_set(spec: ProbeSpec, models: ModelRepository, limits: Limits) -> Labell
     if columns:
         # A worker sees the set in slices, and could not say which of its rows is at fault.
         read_table(rows.inputs, columns)
-    return LabelledSet(rows.inputs, rows.labels, rows.ids, _fingerprint(rows.inputs, rows.labels))
+    fingerprint = _fingerprint(rows.inputs, rows.labels)
+    return LabelledSet(rows.inputs, Labels.of(rows.labels), rows.ids, fingerprint)
 
 
 def _fingerprint(inputs: list[Any], labels: list[Label]) -> str:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch import Batch
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import DeadlineError, EmbedgaugeError
-from embedgauge.labels import as_text
 from embedgauge.limits import Limits
 from embedgauge.monitor.store import MAX_REFERENCE_BYTES, Store
 from embedgauge.server.probes.endpoint import Endpoint
 from embedgauge.server.probes.jobs import Embedding, Jobs
-from embedgauge.server.probes.labelled_set import LabelledSet, read_set
+from embedgauge.server.probes.labelled_set import read_set
 from embedgauge.server.probes.spec import ProbeSpec
 from embedgauge.server.probes.verdict import SET_CHANGED, against_reference, without_reference
 from embedgauge.wire.npz import NpzArchive, encode_npz
@@ -144,43 +144,35 @@ class Probe:
             self._stage = "embedding the set"
             made = await services.jobs.embed(str(spec.table.model), rows.inputs)
         self._stage = "scoring"
-        result = await services.jobs.score(_arrays(made.vectors, rows), spec.options)
+        batch = Batch(made.vectors, rows.labels, rows.ids)
+        result = await services.jobs.score(batch, spec.options)
         async with self._reference_lock:
             if self._was_reset.is_set():
                 return None
             update = {
-                "verdict": await self._judge(made.vectors, rows),
+                "verdict": await self._judge(batch, rows.fingerprint),
                 "provider": made.provider,
                 "warnings": [*made.notices, *result.warnings],
             }
             return await services.record(result.model_copy(update=update), spec.options)
 
-    async def _judge(self, vectors: NDArray[np.float32], rows: LabelledSet) -> Verdict:
+    async def _judge(self, batch: Batch, fingerprint: str) -> Verdict:
         spec, jobs, store = self._spec, self._services.jobs, self._services.store
         reference = await asyncio.to_thread(store.find_reference, spec.name)
-        self._set_changed = reference is not None and reference.fingerprint != rows.fingerprint
+        self._set_changed = reference is not None and reference.fingerprint != fingerprint
         if self._set_changed:
             return SET_CHANGED
-        earlier = await asyncio.to_thread(_unpack, reference.payload) if reference else vectors
-        # Rows pair by position, so the set's ids play no part.
-        arrays = {"features": earlier, "candidate": vectors, "labels": _column(rows.labels)}
-        comparison = await jobs.compare(arrays, spec.options)
+        earlier = (
+            await asyncio.to_thread(_unpack, reference.payload) if reference else batch.vectors
+        )
+        comparison = await jobs.compare(earlier, batch, spec.options)
         if reference:
             return against_reference(comparison)
         if comparison.outcome != "fail":
-            payload = await asyncio.to_thread(encode_npz, {"features": vectors})
-            await asyncio.to_thread(store.put_reference, spec.name, rows.fingerprint, payload)
+            payload = await asyncio.to_thread(encode_npz, {"features": batch.vectors})
+            await asyncio.to_thread(store.put_reference, spec.name, fingerprint, payload)
         return without_reference(comparison)
 
 
-def _arrays(vectors: NDArray[np.float32], rows: LabelledSet) -> dict[str, NDArray[Any]]:
-    ids = {} if rows.ids is None else {"ids": _column(rows.ids)}
-    return {"features": vectors, "labels": _column(rows.labels), **ids}
-
-
-def _column(labels: list[Any]) -> NDArray[np.str_]:
-    return np.array([as_text(label) for label in labels])
-
-
-def _unpack(payload: bytes) -> NDArray[Any]:
+def _unpack(payload: bytes) -> NDArray[np.float32]:
     return NpzArchive(payload, MAX_REFERENCE_BYTES)["features"]

@@ -1,0 +1,91 @@
+"""`embedgauge embed`: a file of inputs, through a model, to an npz that the other commands read."""
+
+import argparse
+import os
+from pathlib import Path
+
+from embedgauge.cli import flags
+from embedgauge.cli.status import FINE
+from embedgauge.errors import InvalidInputError, InvalidOptionError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE --model NAME --models DIR --output FILE.npz [flags]"
+    parser.add_argument("file", type=Path, metavar="FILE", help="Texts, or rows of named columns")
+    parser.add_argument("--model", required=True, metavar="NAME", help="The ONNX encoder to run")
+    parser.add_argument("--models", metavar="DIR", help="The folder of models, as for serve")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=_npz_path,
+        metavar="FILE.npz",
+        help="Where the vectors go, with the file's labels and ids",
+    )
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda or cuda:1 (default: a GPU if there is one)"
+    )
+    flags.add_layout_flags(parser, vectors=False)
+
+
+def _npz_path(text: str) -> Path:
+    """Checked before the work, which may be long."""
+    path = Path(text)
+    if path.suffix.lower() != ".npz" or path.is_dir():
+        raise argparse.ArgumentTypeError("give the name of a file that ends in .npz")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    return path
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from embedgauge.cli import terminal, wording
+    from embedgauge.cli.backend import settings_of
+    from embedgauge.cli.progress import progress_bar
+    from embedgauge.encoders.repository import ModelRepository
+    from embedgauge.files.formats import errors_naming
+    from embedgauge.files.inputs import read_inputs
+    from embedgauge.scores.devices import resolve_devices
+    from embedgauge.wire.encode import vectors_body
+    from embedgauge.wire.npz import NPZ_TYPE
+    from embedgauge.wire.reply import BatchShape
+
+    settings = settings_of(arguments)
+    if settings.models is None:
+        raise InvalidOptionError("--model needs --models DIR")
+    if arguments.output.resolve() == arguments.file.resolve():
+        raise InvalidOptionError("--output would replace the inputs; choose another name")
+    models = ModelRepository(settings.models)
+    columns = models.describe(arguments.model).columns
+    device = resolve_devices(arguments.device)[0]
+    rows = read_inputs(arguments.file, flags.layout_of(arguments), columns, settings.limits)
+    terminal.print_notes(arguments.file, rows.notes)
+    with progress_bar("Embedding") as bar, errors_naming(arguments.file):
+        made = models.embed(
+            arguments.model,
+            rows.inputs,
+            rows.labels,
+            rows.ids,
+            device=device,
+            limits=settings.limits,
+            progress=bar,
+        )
+    body = vectors_body(made.batch)
+    if body.media_type != NPZ_TYPE:
+        raise InvalidInputError("an npz cannot hold labels or ids so long, or that end in NUL")
+    _write_whole(arguments.output, body.content)
+    shape = wording.shape(BatchShape.of(made.batch))
+    terminal.say(f"Wrote {arguments.output}: {shape}, by {made.provider}.")
+    for notice in made.notices:
+        terminal.finding("warning", notice.message)
+    return FINE
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """A full disk or an interrupt leaves any earlier file as it was."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
