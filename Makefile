@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCHEMAS := tests/deploy/node_modules/.package-lock.json
 
-.PHONY: dashboards serve test lint benchmark gpu-check
+.PHONY: serve test test-cluster lint openapi dashboards benchmark soak gpu-check
 
 # More flags go in ARGS, or in EMBEDGAUGE_ variables.
 serve: $(VENV)/.base
@@ -14,18 +14,28 @@ serve: $(VENV)/.base
 test: $(VENV)/.dev $(if $(shell command -v npm),$(SCHEMAS))
 	$(BIN)/python -m pytest $(ARGS)
 
+# A starting Ray cluster reaches outside the machine, so it gets a network of its own.
+test-cluster: $(VENV)/.ray
+	tests/cluster/offline $(BIN)/python -m pytest tests/cluster/test_*.py $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+openapi: $(VENV)/.base
+	$(BIN)/python openapi/generate.py
+
 dashboards: $(VENV)/.dev
 	$(BIN)/python -m deploy.generate
 
 # Runs all three, and fails if any of them missed a target.
 benchmark: $(VENV)/.dev
-	status=0; for name in engine memory http; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+	status=0; for name in engine memory http_service; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # For a bare GPU host: uses the torch, numpy and pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
@@ -46,3 +56,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.base
+
+$(VENV)/.ray: $(VENV)/.dev
+	$(INSTALL) --editable '.[ray]'
+	touch $@

@@ -56,7 +56,7 @@ def _unwrap(source: Any) -> Any:
         narrow_float = tensor.is_floating_point() and tensor.element_size() < 4
         return (tensor.float() if narrow_float else tensor).numpy(force=True)
     if isinstance(source, np.ma.MaskedArray):
-        return source.astype(np.float64).filled(np.nan)
+        return np.ma.filled(source.astype(np.float64), np.nan)
     return np.asarray(source) if hasattr(source, "__array__") else source
 
 

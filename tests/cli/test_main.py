@@ -150,7 +150,11 @@ def test_progress_on_a_terminal_and_then_ctrl_c(command, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     process = start(
-        "score", *["good.npz"] * 9999, "--json", stdout=subprocess.PIPE, stderr=terminal
+        *["score", "--json", *["good.npz"] * 500],  # more replies than a pipe holds
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        # A shell's background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     os.close(terminal)
     assert json.loads(process.stdout.readline())["batch"]["rows"] == 512

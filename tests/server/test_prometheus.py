@@ -26,7 +26,9 @@ def reply(server):
 
     def send(route, **batch):
         query = {"encoder": AWKWARD, "scores": "all"}
-        return server.http.request(*route.split(), params=query, content=as_npz(**batch), headers=NPZ)
+        return server.http.request(
+            *route.split(), params=query, content=as_npz(**batch), headers=NPZ
+        )
 
     batch = clusters(2)
     send("PUT /baselines", **clusters(1)).raise_for_status()

@@ -56,11 +56,15 @@ class Backend(Protocol):
     def delete_baseline(self, encoder: str, dataset: str) -> None: ...
 
 
-@contextmanager
-def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Iterator[Backend]:
+def settings_of(arguments: argparse.Namespace) -> Settings:
     """The variables that set a service's limits and folders hold for this process too."""
     variables = {name: os.environ.get(name, "") for name in map(variable_of, _SHARED_SETTINGS)}
-    settings = Settings.load(given_flags(arguments, _LOCAL_FLAGS), variables)
+    return Settings.load(given_flags(arguments, _LOCAL_FLAGS), variables)
+
+
+@contextmanager
+def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Iterator[Backend]:
+    settings = settings_of(arguments)
     model = getattr(arguments, "model", None)
     if model is None and getattr(arguments, "input_column", None):
         raise InvalidOptionError("--input-column needs --model, to make the vectors")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         required=True,
-        type=_npz_path,
+        type=flags.output_path(".npz"),
         metavar="FILE.npz",
         help="Where the vectors go, with the file's labels and ids",
     )
@@ -28,23 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_layout_flags(parser, vectors=False)
 
 
-def _npz_path(text: str) -> Path:
-    """Checked before the work, which may be long."""
-    path = Path(text)
-    if path.suffix.lower() != ".npz" or path.is_dir():
-        raise argparse.ArgumentTypeError("give the name of a file that ends in .npz")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
-    return path
-
-
 def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal, wording
     from embedgauge.cli.backend import settings_of
     from embedgauge.cli.progress import progress_bar
     from embedgauge.encoders.repository import ModelRepository
-    from embedgauge.files.formats import errors_naming
     from embedgauge.files.inputs import read_inputs
+    from embedgauge.files.table import errors_naming
     from embedgauge.scores.devices import resolve_devices
     from embedgauge.wire.encode import vectors_body
     from embedgauge.wire.npz import NPZ_TYPE

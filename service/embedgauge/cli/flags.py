@@ -1,7 +1,7 @@
 """The flags that several commands share. Those of the options come from their schema."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal, TypeVar, get_args, get_origin
 
@@ -116,16 +116,23 @@ def add_json_flag(parser: argparse._ActionsContainer) -> None:
 
 def add_report_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--report", type=_writable, metavar="FILE.html", help="Also write a self-contained page"
+        "--report",
+        type=output_path(".html", ".htm"),
+        metavar="FILE.html",
+        help="Also write a self-contained page",
     )
 
 
-def _writable(text: str) -> Path:
+def output_path(*suffixes: str) -> Callable[[str], Path]:
     """Checked before the work, which may be long."""
-    path = Path(text)
-    # The name also guards a data file, in `--report a.npz b.npz`.
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise argparse.ArgumentTypeError("give the name of a file that ends in .html")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
-    return path
+
+    def check(text: str) -> Path:
+        path = Path(text)
+        # The name also guards a data file, in `--report a.npz b.npz`.
+        if path.suffix.lower() not in suffixes or path.is_dir():
+            raise argparse.ArgumentTypeError(f"give the name of a file that ends in {suffixes[0]}")
+        if not path.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+        return path
+
+    return check

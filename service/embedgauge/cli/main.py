@@ -19,6 +19,7 @@ COMMANDS = {
     "score": "Score files of embeddings, and judge them against a baseline",
     "compare": "Gate a candidate encoder against the current one",
     "baseline": "Set, list or delete the baselines that verdicts need",
+    "embed": "Run an ONNX model over a file of inputs, and save the vectors",
     "demo": "Watch a broken encoder being caught, on generated data",
     "serve": "Run the HTTP service",
 }

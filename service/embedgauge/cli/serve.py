@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from embedgauge.cli.flags import flag_of
 from embedgauge.cli.status import FINE
 from embedgauge.server.settings import Settings
 
@@ -20,7 +21,7 @@ _METAVARS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each flag is also a variable: --max-k is EMBEDGAUGE_MAX_K. The flag wins."
     for name, field in Settings.model_fields.items():
-        flag, text = f"--{name.replace('_', '-')}", field.description
+        flag, text = flag_of(name), field.description
         if field.annotation is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:

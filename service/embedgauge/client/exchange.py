@@ -39,7 +39,7 @@ class Exchange(Generic[T]):
             call.path,
             params=call.query or None,
             headers=headers,
-            content=call.body and call.body.content,
+            content=call.body.content if call.body else None,
         )
         self._call = call
         self._service = http.base_url.copy_with(userinfo=b"")

@@ -11,7 +11,7 @@ from embedgauge.errors import InvalidInputError, NonFiniteError, quote
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MISSING_SHOWN = 5
-_NUMBERS: tuple[type, ...] = (float, int, Real, np.bool_)
+_NUMBERS: Any = (float, int, Real, np.bool_)
 
 
 def read_texts(rows: Sequence[Any]) -> list[str]:

@@ -146,7 +146,7 @@ def _describe(
         difference=difference,
         low=low,
         high=high,
-        standard_error=error and error.standard_error,
+        standard_error=error.standard_error if error else None,
         anchors=after.anchors,
         reason=reason,
     )

@@ -24,7 +24,7 @@ from embedgauge.limits import Limits
 _PIECE_ROWS = 1024
 _MOST_COLUMNS = 50_000
 # The column of a row that is a bare list or string.
-_BARE = {list: "vectors", str: "text"}
+_BARE: dict[type, str] = {list: "vectors", str: "text"}
 
 
 def open_json(path: Path, limits: Limits) -> Table:

@@ -33,7 +33,7 @@ def resolve_devices(wanted: str) -> list[str]:
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """On the CPU a view of the array, which must not be written to; on a GPU one pinned copy."""
     # from_dlpack, unlike from_numpy, takes read-only arrays (memory maps, Ray's) in silence.
-    tensor = from_dlpack(np.require(array, requirements="CA").reshape(-1)).view(array.shape)
+    tensor = from_dlpack(np.require(array, requirements=("C", "A")).reshape(-1)).view(array.shape)
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)

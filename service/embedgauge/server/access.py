@@ -80,7 +80,7 @@ def _read(variable: str, environment: Mapping[str, str], file: Path | None) -> l
     sources = {variable: environment[variable]} if environment.get(variable) else {}
     if file:
         sources[str(file)] = file.read_text("utf-8-sig", "replace")
-    digests = []
+    digests: list[bytes] = []
     for source, text in sources.items():
         tokens = [line.strip() for line in text.splitlines() if line.strip()]
         if not tokens or not all(re.fullmatch("[!-~]+", token) for token in tokens):

@@ -19,11 +19,12 @@ def to_frames(value: object) -> list[Frame]:
     """Views of the value's own arrays, not copies."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return [np.frombuffer(part, np.uint8) for part in (head, *(each.raw() for each in buffers))]
+    parts = [memoryview(head), *(each.raw() for each in buffers)]
+    return [np.frombuffer(part, np.uint8) for part in parts]
 
 
 def from_frames(frames: Sequence[Frame | bytes]) -> Any:
-    return pickle.loads(memoryview(frames[0]), buffers=frames[1:])
+    return pickle.loads(np.frombuffer(frames[0], np.uint8).data, buffers=frames[1:])
 
 
 def _parts(message: object) -> list[memoryview]:
