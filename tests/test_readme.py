@@ -23,7 +23,10 @@ def blocks(language):
 def run(tmp_path_factory):
     """Starts the README's first command, and runs others against it."""
     port, state = str(free_port()), str(tmp_path_factory.mktemp("state"))
-    environment = clean_environment(EMBEDGAUGE_PORT=port, EMBEDGAUGE_STATE=state)
+    # `make test ARGS=…` would pass those on.
+    environment = clean_environment(
+        EMBEDGAUGE_PORT=port, EMBEDGAUGE_STATE=state, ARGS="", MAKEFLAGS=""
+    )
 
     def output(*program, script):
         command = [*program, "-c", script.replace("8000", port)]

@@ -138,7 +138,8 @@ def start(*words, **streams):
 
 
 @pytest.mark.parametrize("words", ["baseline list", "baseline list --json", "--help"])
-def test_a_closed_pipe(command, words):
+def test_a_closed_pipe(command, monkeypatch, words):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # argparse hides a failed write
     reading, writing = os.pipe()
     os.close(reading)
     process = start(*words.split(), stdout=writing)

@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -110,7 +110,7 @@ def test_a_large_batch_is_split_across_the_nodes(rig):
 
 
 def test_a_job_whose_client_left_is_stopped(rig):
-    with pytest.raises(httpx.ReadTimeout):
+    with pytest.raises(httpx2.ReadTimeout):
         rig.server.http.post("/score?version=hold", content=b"", headers=NPZ, timeout=3)
     wait_until(lambda: rig.server.metric("embedgauge_http_requests_total", status="499"))
     rig.wait_for_idle(2)

@@ -118,7 +118,9 @@ def test_tls(tmp_path):
     request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True)
     trust = ssl.create_default_context(cafile=certificate)
-    with serve(tmp_path, "--ssl-certfile", certificate, "--ssl-keyfile", key, tls=trust) as server:
+    flags = "--ssl-certfile", certificate, "--ssl-keyfile", key, "--drain-timeout", 9999
+    with serve(tmp_path, *flags, tls=trust) as server:
         assert server.http.post("/score", json=SMALL).is_success
         with pytest.raises(httpx2.TransportError):
             server.http.get(f"http://127.0.0.1:{server.port}/healthz")
+        assert server.stop() == 0, "an idle connection must not hold up the drain"

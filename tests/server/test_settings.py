@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pytest
 
+from embedgauge.cli.flags import flag_of
 from embedgauge.limits import Limits
 from embedgauge.server.access import Tokens
 from embedgauge.server.serving import is_exposed
@@ -65,3 +66,8 @@ def test_listening_beyond_loopback_is_exposed_only_without_a_token():
 def test_the_front_imports_no_torch():
     check = "import sys, embedgauge.server.serving; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_the_manual_lists_every_setting(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "operations.md").read_text(encoding="utf-8")
+    assert [name for name in Settings.model_fields if f"`{flag_of(name)}`" not in manual] == []

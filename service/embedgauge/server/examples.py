@@ -25,17 +25,17 @@ _SCORE = {
 }
 
 # Baselines and comparisons need more rows than six to say anything.
-_ROWS = range(48)
+_ROWS = range(72)
 _LARGER = {
     "encoder": "example",
     "dataset": "larger",
-    "embeddings": [[row % 2 * 8 + row % 5, row % 7] for row in _ROWS],
-    "labels": [row % 2 for row in _ROWS],
+    "embeddings": [[row % 4 * 8 + row % 5, row % 7] for row in _ROWS],
+    "labels": [row % 4 for row in _ROWS],
 }
-_SWAPPED = [[row % 7, row % 2 * 8 + row % 5] for row in _ROWS]
+_SWAPPED = [[row % 7, row % 4 * 8 + row % 5] for row in _ROWS]
 
 EXAMPLES: dict[str, dict[str, Any]] = {
     "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER},
-    "baseline": {"Two classes": _LARGER},
+    "baseline": {"Four classes": _LARGER},
     "compare": {"As good, but in another space": _LARGER | {"candidate": _SWAPPED}},
 }

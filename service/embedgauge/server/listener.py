@@ -15,6 +15,7 @@ from embedgauge.server.settings import Settings
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 IDLE_SECONDS = 75
+_GOODBYE_SECONDS = 2
 _MAX_HEAD_BYTES = 1 << 16
 
 
@@ -48,9 +49,18 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_response_complete(self) -> None:
+        self._restart_closer()
+        super().on_response_complete()
+
+    def shutdown(self) -> None:
+        # Closing TLS waits for the client's goodbye, which an idle one never sends.
+        self.timeout_keep_alive = _GOODBYE_SECONDS
+        self._restart_closer()
+        super().shutdown()
+
+    def _restart_closer(self) -> None:
         self._closer.cancel()
         self._closer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
-        super().on_response_complete()
 
     def _close_if_idle(self) -> None:
         if self.cycle is None or self.cycle.response_complete:

@@ -31,7 +31,7 @@ def _break_context(device):
     def illegal_access(*arguments, **options):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    torch.from_dlpack = illegal_access
+    torch.mm = illegal_access
 
 
 def _sabotage(folder):
