@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from embedgauge.scores import precision, reducer, sweep
+from embedgauge.scores import devices, precision, sweep
 from embedgauge.scores.tiles import TileShape
 
 NEEDS_CUDA = [
@@ -12,9 +12,9 @@ NEEDS_CUDA = [
 
 @pytest.fixture(params=["compiled", "torch", pytest.param("cuda", marks=NEEDS_CUDA)])
 def device(request, monkeypatch):
-    """The CPU with its compiled kernel, the CPU on the path that a GPU takes, and a GPU."""
+    """The CPU with its compiled kernels, the CPU on the path that a GPU takes, and a GPU."""
     if request.param == "torch":
-        monkeypatch.setattr(reducer, "COMPILED_ON", set())
+        monkeypatch.setattr(devices, "COMPILED_ON", set())
     return "cuda:0" if request.param == "cuda" else "cpu"
 
 

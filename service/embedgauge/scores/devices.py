@@ -12,6 +12,9 @@ from torch.utils.dlpack import from_dlpack
 
 from embedgauge.errors import DeviceError, quote
 
+# The types of device that use compiled kernels. Elsewhere torch does all of the work.
+COMPILED_ON = {"cpu"}
+
 
 def resolve_devices(wanted: str) -> list[str]:
     """The devices meant by auto, cpu, cuda or a list such as cuda:0,cuda:1. Never falls back."""
@@ -28,6 +31,11 @@ def resolve_devices(wanted: str) -> list[str]:
         found = ", ".join(visible) or "no GPU"
         raise DeviceError(f"{wanted} was asked for, but torch {torch.__version__} sees {found}")
     return list(dict.fromkeys(named))
+
+
+def runs_compiled(tensor: torch.Tensor) -> bool:
+    """Kernels are imported only once this holds, so that a GPU host needs no llvmlite."""
+    return tensor.device.type in COMPILED_ON
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.scores.layout import Integers, Kin
-from embedgauge.scores.sorting import largest_in_rows
+from embedgauge.scores.sorting import keep_largest
 from embedgauge.scores.space import Quantity, Space
 from embedgauge.scores.steps import Operation
 from embedgauge.scores.tiles import Tile
@@ -118,8 +118,7 @@ class Extremes(Fold):
             values = patch.masked(self.sign)
             values = values if self.sign > 0 else -values
             for anchors, axis in patch.sides():
-                rivals = torch.cat([best[anchors], values if axis else values.T], dim=1)
-                best[anchors] = largest_in_rows(rivals, self.count)
+                keep_largest(best[anchors], values, axis)
 
         if self.count == 1:
             return Running(add_one, lambda: best, ("max" if self.sign > 0 else "max_negated", best))

@@ -1,86 +1,60 @@
 """A tile's simple folds, compiled into one pass of SIMD code for this CPU.
 
 Torch reads a tile once for every operation, some twenty times for the default panel, which costs
-as much as the product. LLVM compiles a kernel in a few hundredths of a second, on first use.
+as much as the product. A kernel is compiled on first use.
 """
 
-import ctypes
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
+from embedgauge.scores.jit import INDEX, POINTER, REALS, Program
 from embedgauge.scores.steps import Operand, Step
 
-# (table of arrays, product, first row, end of rows, first column, end of columns)
-Kernel = Callable[[Any, int, int, int, int, int], None]
-
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)
-_INDEX, _POINTER, _DOUBLE = ir.IntType(64), ir.PointerType(), ir.DoubleType()
+_DOUBLE = REALS[64]
 _VECTOR_BITS = 256
-_LLVM_LOCK = threading.Lock()
 
 
 @cache
-def compile_kernel(steps: tuple[Step, ...], bits: int, mirrored: bool) -> Kernel:
-    source = str(_Writer(steps, bits, mirrored).module)
-    with _LLVM_LOCK:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-        )
-        module = llvm.parse_assembly(source)
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        kernel: Any = _SIGNATURE(engine.get_function_address("fold"))
-    # The engine owns the machine code.
-    kernel.engine = engine
-    return kernel  # type: ignore[no-any-return]
+def compile_kernel(steps: tuple[Step, ...], bits: int, mirrored: bool) -> Callable[..., None]:
+    """(table of arrays, product, first row, end of rows, first column, end of columns)"""
+    code = Program(pointers=2, integers=4)
+    _Writer(code, steps, bits, mirrored)
+    return code.compile()
 
 
 class _Writer:
     """Writes the kernel: for each row, a loop over whole vectors of columns, then over the rest."""
 
-    def __init__(self, steps: tuple[Step, ...], bits: int, mirrored: bool) -> None:
-        self.module = ir.Module()
-        self._steps, self._bits, self._mirrored = steps, bits, mirrored
-        self._real = ir.FloatType() if bits == 32 else _DOUBLE
-        signature = ir.FunctionType(ir.VoidType(), [_POINTER] * 2 + [_INDEX] * 4)
-        function = ir.Function(self.module, signature, "fold")
-        table, product, top, bottom, left, right = function.args
-        self._code = code = ir.IRBuilder(function.append_basic_block())
+    def __init__(self, code: Program, steps: tuple[Step, ...], bits: int, mirrored: bool) -> None:
+        self._code, self._steps, self._bits, self._mirrored = code, steps, bits, mirrored
+        self._real = REALS[bits]
+        table, product, top, bottom, left, right = code.function.args
         self._arrays = {
-            slot: self._load(table, _INDEX(slot), _POINTER) for step in steps for slot in step.slots
+            slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
         width, lanes = code.sub(right, left), _VECTOR_BITS // bits
-        rest = code.sub(right, code.urem(width, _INDEX(lanes)))
-        with self._loop(top, bottom, 1) as row:
+        rest = code.sub(right, code.urem(width, INDEX(lanes)))
+        with code.loop(top, bottom) as row:
             offset = code.sub(code.mul(code.sub(row, top), width), left)
-            products = code.gep(product, [offset], source_etype=self._real)
+            products = code.place(product, offset, self._real)
             self._fold_row(products, row, left, rest, lanes)
             self._fold_row(products, row, rest, right, 1)
-        code.ret_void()
 
     def _fold_row(self, products: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
         code = self._code
-        totals = [self._variable(self._neutral(step, lanes)) for step in self._steps]
+        totals = [code.variable(self._neutral(step, lanes)) for step in self._steps]
         of_row = {
             operand.rows: self._spread(
-                self._load(self._arrays[operand.rows], row, self._real), lanes
+                code.read(self._arrays[operand.rows], row, self._real), lanes
             )
             for step in self._steps
             for operand in step.operands
         }
-        with self._loop(start, stop, lanes) as column:
+        with code.loop(start, stop, lanes) as column:
 
             @cache
             def apply(value: Any, operation: Any, operand: Operand) -> Any:
@@ -88,9 +62,9 @@ class _Writer:
 
             @cache
             def of_column(operand: Operand) -> Any:
-                return self._load(self._arrays[operand.columns], column, product.type)
+                return code.read(self._arrays[operand.columns], column, product.type)
 
-            product = self._load(products, column, ir.VectorType(self._real, lanes))
+            product = code.read(products, column, ir.VectorType(self._real, lanes))
             for step, total in zip(self._steps, totals, strict=True):
                 value = apply(product, code.fadd, step.shift) if step.shift else product
                 value = apply(value, code.fmul, step.gain) if step.gain else value
@@ -120,7 +94,8 @@ class _Writer:
         # A comparison and a choice would become a masked store, which is slow on AMD's cores.
         name = f"llvm.maxnum.v{these.type.count}f{self._bits}"
         signature = ir.FunctionType(these.type, [these.type] * 2)
-        larger = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        module = self._code.module
+        larger = module.globals.get(name) or ir.Function(module, signature, name)
         return self._code.call(larger, [these, those], fastmath=["nnan", "nsz"])
 
     def _neutral(self, step: Step, lanes: int) -> Any:
@@ -128,9 +103,9 @@ class _Writer:
         return ir.VectorType(kind, lanes)([value] * lanes)
 
     def _update(self, step: Step, anchor: Any, value: Any) -> None:
-        place = self._code.gep(self._arrays[step.state], [anchor], source_etype=value.type.element)
-        stored = self._code.load(place, typ=value.type, align=1)
-        self._code.store(self._combine(step, stored, value), place, align=1)
+        state = self._arrays[step.state]
+        stored = self._code.read(state, anchor, value.type)
+        self._code.write(state, anchor, self._combine(step, stored, value))
 
     def _exp2(self, x: Any) -> Any:
         """2^x as 2^whole · 2^fraction, for an x that keeps it a normal number."""
@@ -149,33 +124,9 @@ class _Writer:
         exponent = code.shl(code.bitcast(rounded, integers), integers([mantissa_bits] * lanes))
         return code.bitcast(code.add(code.bitcast(power, integers), exponent), x.type)
 
-    def _load(self, array: Any, index: Any, kind: Any) -> Any:
-        place = self._code.gep(array, [index], source_etype=getattr(kind, "element", kind))
-        return self._code.load(place, typ=kind, align=1)
-
     def _spread(self, scalar: Any, lanes: int) -> Any:
         single = self._code.bitcast(scalar, ir.VectorType(scalar.type, 1))
         return self._code.shuffle_vector(single, single, _picks([0] * lanes))
-
-    def _variable(self, initial: Any) -> Any:
-        with self._code.goto_entry_block():
-            variable = self._code.alloca(initial.type)
-        self._code.store(initial, variable)
-        return variable
-
-    @contextmanager
-    def _loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
-        code, counter = self._code, self._variable(start)
-        test, body, after = (code.append_basic_block() for _ in range(3))
-        code.branch(test)
-        code.position_at_end(test)
-        index = code.load(counter)
-        code.cbranch(code.icmp_signed("<", index, stop), body, after)
-        code.position_at_end(body)
-        yield index
-        code.store(code.add(index, _INDEX(step)), counter)
-        code.branch(test)
-        code.position_at_end(after)
 
 
 def _picks(lanes: list[int]) -> Any:

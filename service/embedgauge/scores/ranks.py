@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from embedgauge.scores.devices import allocate, row_chunks, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Running, Stage
-from embedgauge.scores.layout import Kin
-from embedgauge.scores.sorting import sort_rows
+from embedgauge.scores.layout import Integers, Kin
+from embedgauge.scores.sorting import count_at_most, sort_rows
 from embedgauge.scores.space import Closeness
 
 
@@ -19,7 +19,7 @@ class Column(IntEnum):
     """The result's columns. Positives are peers here: an anchor's own row is left out."""
 
     FIRST_RANK = 0
-    RANK_SUM = 1
+    NEGATIVES_AHEAD = 1  # summed over the positives
     HITS_WITHIN_R = 2
     PRECISION_SUM = 3
     OWN_CLASS_DISTANCE_SUM = 4
@@ -56,7 +56,6 @@ class _Panel:
         self._class_sizes = upload(layout.class_sizes, device)
         self._class_lasts = upload(layout.class_ends - 1, device)
         self._partitions = torch.arange(layout.partitions, device=device)
-        self._countdown = torch.arange(layout.size, 0, -1, dtype=torch.int32, device=device)
         has_twins = (layout.twin != np.arange(layout.size)).any()
         self._twin = upload(layout.twin, device) if has_twins else None
 
@@ -85,7 +84,7 @@ class _Panel:
         if self._fold.class_means:
             self._measure_classes(rows, squares)
         if self._fold.ranks:
-            self._rank(rows, sort_rows(self._keys(rows, squares, own_row)))
+            self._rank(rows, squares, own_row)
 
     def _measure_classes(self, rows: slice, squares: torch.Tensor) -> None:
         own_class = self._classes[self._anchors[rows], None].long()
@@ -96,34 +95,45 @@ class _Panel:
         means = sums.div_(self._class_sizes).scatter_(1, own_class, torch.inf)
         self.result[rows, Column.NEAREST_CLASS_DISTANCE] = means.amin(dim=1)
 
-    def _keys(self, rows: slice, squares: torch.Tensor, own_row: torch.Tensor) -> torch.Tensor:
-        """Integers in the distances' order, odd for positives: a tie ranks the negative first."""
+    def _rank(self, rows: slice, squares: torch.Tensor, own_row: torch.Tensor) -> None:
+        layout, anchors = self._layout, self._stage.anchors[rows]
+        most_peers = int(layout.class_size[anchors].max()) - layout.partitions
+        if not most_peers:
+            return
+        own_class = self._classes[self._anchors[rows], None]
+        negatives, positives = self._part(anchors, own_class, squares, own_row)
+        # A negative that ties with a positive counts as ahead of it.
+        ahead = count_at_most(negatives, positives[:, :most_peers])
+
+        hit = torch.arange(1, most_peers + 1, dtype=torch.float64, device=ahead.device)
+        peers = self._class_sizes[own_class.long()] - layout.partitions
+        rank = ahead + hit
+        early = rank <= peers
+        self.result[rows, Column.FIRST_RANK] = rank[:, 0]
+        self.result[rows, Column.NEGATIVES_AHEAD] = ahead.mul_(hit <= peers).sum(dim=1)
+        self.result[rows, Column.HITS_WITHIN_R] = early.sum(dim=1)
+        self.result[rows, Column.PRECISION_SUM] = (hit / rank).mul_(early).sum(dim=1)
+
+    def _part(
+        self,
+        anchors: Integers,
+        own_class: torch.Tensor,
+        squares: torch.Tensor,
+        own_row: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The negatives' distances, and the positives' in order, as padded rows of integers."""
         keys = _bits(squares)
         if keys.dtype == torch.int64:
             # Rounding to float32's 24 bits lets equal distances tie despite float64's noise.
             keys.add_(1 << 28).bitwise_right_shift_(29)
-        keys.sub_(1 << 30).mul_(2)
-        first, last = (int(self._stage.anchors[end]) for end in (rows.start, rows.stop - 1))
-        span = self._layout.span
-        kindred = slice(span(Kin.PEER, first).start, span(Kin.PEER, last).stop)
-        keys[:, kindred].add_(self._classes[self._anchors[rows], None] == self._classes[kindred])
-        return keys.scatter_(1, own_row, -(1 << 31))
-
-    def _rank(self, rows: slice, ordered: torch.Tensor) -> None:
-        own_row = self._layout.partitions
-        hits = ordered.bitwise_and_(1)[:, own_row:]
-        own_class = self._classes[self._anchors[rows]].long()
-        peers = (self._class_sizes[own_class] - own_row).double()
-        most_peers = int(self._layout.class_size[self._stage.anchors[rows]].max()) - own_row
-        rank = torch.arange(1, most_peers + 1, dtype=torch.float64, device=hits.device)
-        early = hits[:, :most_peers].double().mul_(rank <= peers[:, None])
-        self.result[rows, Column.HITS_WITHIN_R] = early.sum(dim=1)
-        self.result[rows, Column.PRECISION_SUM] = early.cumsum(dim=1).mul_(early) @ (1 / rank)
-        # Counting from the far end lets a plain maximum find the first hit.
-        from_end = hits.mul_(self._countdown[own_row:])
-        past_last = hits.shape[1] + 1
-        self.result[rows, Column.FIRST_RANK] = past_last - from_end.amax(dim=1)
-        self.result[rows, Column.RANK_SUM] = past_last * peers - from_end.sum(dim=1)
+        beyond = torch.iinfo(keys.dtype).max
+        keys.scatter_(1, own_row, beyond)
+        first, last = (self._layout.span(Kin.PEER, int(anchors[end])) for end in (0, -1))
+        kindred = keys[:, first.start : last.stop]
+        is_kin = own_class == self._classes[first.start : last.stop]
+        positives = sort_rows(kindred.masked_fill(~is_kin, beyond))
+        kindred.masked_fill_(is_kin, beyond)
+        return keys, positives
 
 
 def _bits(squares: torch.Tensor) -> torch.Tensor:

@@ -11,15 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from embedgauge.scores.devices import upload
+from embedgauge.scores.devices import runs_compiled, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Stage
 from embedgauge.scores.layout import Floats, Kin
 from embedgauge.scores.space import Quantity
 from embedgauge.scores.steps import Operand, Step
 from embedgauge.scores.tiles import Tile, TileShape
-
-# The types of device on which simple folds run compiled. Elsewhere torch runs them all.
-COMPILED_ON = {"cpu"}
 
 
 class Operands:
@@ -43,9 +40,8 @@ class Operands:
             self.gains[quantity] = self._load(left.gain, right.gain)
 
     def within(self, tile: Tile, operand: Operand) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.arrays[operand.rows][tile.rows, None], self.arrays[operand.columns][
-            tile.columns
-        ]
+        by_row, by_column = self.arrays[operand.rows], self.arrays[operand.columns]
+        return by_row[tile.rows, None], by_column[tile.columns]
 
     def exclusions(self, tile: Tile, among: Among) -> tuple[Operand | None, Operand | None]:
         """Groupings that rule out the tile's pairs that are too close, and those too far."""
@@ -105,7 +101,7 @@ class Reducer:
         for fold, running in self._running.items():
             if fold.among.closest > tile.farthest or fold.among.farthest < tile.closest:
                 continue
-            if running.simple and operands.gallery.device.type in COMPILED_ON:
+            if running.simple and runs_compiled(operands.gallery):
                 operation, state = running.simple
                 form = operands.shifts[fold.quantity], operands.gains[fold.quantity]
                 exclusions = operands.exclusions(tile, fold.among)
@@ -115,7 +111,6 @@ class Reducer:
                 in_torch.setdefault(fold.quantity, []).append(fold)
         if not steps:
             return _Recipe(None, in_torch)
-        # Imported here so that a GPU host needs only torch and numpy.
         from embedgauge.scores.kernel import compile_kernel
 
         kernel = compile_kernel(tuple(steps), 8 * operands.gallery.element_size(), tile.mirrored)

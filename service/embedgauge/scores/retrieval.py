@@ -33,10 +33,9 @@ RANK_FORMULAS: dict[str, RankFormula] = {
     "recall_at_10": lambda found, r, negatives: found[Column.FIRST_RANK] <= 10,
     "r_precision": lambda found, r, negatives: found[Column.HITS_WITHIN_R] / r,
     "map_at_r": lambda found, r, negatives: found[Column.PRECISION_SUM] / r,
-    "mean_reciprocal_rank": lambda found, r, negatives: 1 / found[Column.FIRST_RANK],
-    # Each negative ahead of a positive raises that positive's rank by one.
+    "mean_reciprocal_rank": lambda found, r, negatives: 1 / np.maximum(found[Column.FIRST_RANK], 1),
     "triplet_accuracy": lambda found, r, negatives: (
-        1 - (found[Column.RANK_SUM] - r * (r + 1) / 2) / (r * negatives)
+        1 - found[Column.NEGATIVES_AHEAD] / (r * negatives)
     ),
 }
 

@@ -1,0 +1,85 @@
+"""What `sorting` asks of a CPU, compiled so that a row is read once and never sorted."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+
+from embedgauge.scores.jit import INDEX, REALS, Program
+
+_COUNT = ir.IntType(32)
+# Each step of a search waits for the one before, so several searches take turns.
+_SEARCHES_AT_ONCE = 8
+
+
+@cache
+def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
+    """(keys, trees, bins, rows, columns): counts each key in the bin of the marks below it.
+
+    A row has 2^depth bins, and its marks form a search tree of that size: the root is at 1, and
+    the children of n at 2n and 2n + 1. No key or mark is negative.
+    """
+    code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
+    all_keys, trees, all_bins, rows, columns = code.function.args
+    size = INDEX(1 << depth)
+    rest = code.sub(columns, code.urem(columns, INDEX(_SEARCHES_AT_ONCE)))
+    with code.loop(INDEX(0), rows) as row:
+        keys = code.place(all_keys, code.mul(row, columns), kind)
+        tree = code.place(trees, code.mul(row, size), kind)
+        # A search ends at a leaf, and the leaves are numbered from `size`.
+        bins = code.place(all_bins, code.mul(code.sub(row, INDEX(1)), size), _COUNT)
+        for start, stop, group in ((INDEX(0), rest, _SEARCHES_AT_ONCE), (rest, columns, 1)):
+            with code.loop(start, stop, group) as column:
+                sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
+                nodes = [INDEX(1)] * group
+                for _ in range(depth):
+                    nodes = [
+                        _descend(code, tree, *pair) for pair in zip(nodes, sought, strict=True)
+                    ]
+                for leaf in nodes:
+                    code.write(bins, leaf, code.add(code.read(bins, leaf, _COUNT), _COUNT(1)))
+    return code.compile()
+
+
+def _descend(code: Program, tree: Any, node: Any, key: Any) -> Any:
+    is_above = code.icmp_unsigned("<", code.read(tree, node, key.type), key)
+    return code.add(code.add(node, node), code.zext(is_above, INDEX))
+
+
+@cache
+def compile_selection(bits: int, axis: int) -> Callable[..., None]:
+    """(values, heaps, rows, columns, count): keeps the largest values along that axis.
+
+    Each heap holds `count` values with the least first, which most values fail to beat.
+    """
+    code = Program(pointers=2, integers=3)
+    values, heaps, rows, columns, count = code.function.args
+    real = REALS[bits]
+    with code.loop(INDEX(0), rows) as row, code.loop(INDEX(0), columns) as column:
+        value = code.read(values, code.add(code.mul(row, columns), column), real)
+        heap = code.place(heaps, code.mul(row if axis else column, count), real)
+        with code.if_then(code.fcmp_ordered(">", value, code.load(heap, typ=real)), likely=False):
+            _replace_least(code, heap, count, value)
+    return code.compile()
+
+
+def _replace_least(code: Program, heap: Any, count: Any, value: Any) -> None:
+    hole, child, last = code.variable(INDEX(0)), code.variable(INDEX(0)), code.sub(count, INDEX(1))
+
+    def must_sink() -> Any:
+        first = code.add(code.shl(code.load(hole), INDEX(1)), INDEX(1))
+        left, right = (
+            code.select(code.icmp_signed("<", at, last), at, last)
+            for at in (first, code.add(first, INDEX(1)))
+        )
+        pair = [code.read(heap, at, value.type) for at in (left, right)]
+        lesser = code.add(left, code.zext(code.fcmp_ordered(">", *pair), INDEX))
+        code.store(lesser, child)
+        is_below = code.fcmp_ordered("<", code.read(heap, lesser, value.type), value)
+        return code.and_(code.icmp_signed("<=", first, last), is_below)
+
+    with code.repeat(must_sink):
+        code.write(heap, code.load(hole), code.read(heap, code.load(child), value.type))
+        code.store(code.load(child), hole)
+    code.write(heap, code.load(hole), value)
