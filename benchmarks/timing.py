@@ -39,7 +39,7 @@ class Table:
             )
             self.missed += not met
             bounds = [f"{s} {b:g}" for s, b in (("≥", at_least), ("≤", at_most)) if b is not None]
-            target = f"{', '.join(bounds):<10}{'met' if met else 'MISSED'}"
+            target = f"{', '.join(bounds):<12}{'met' if met else 'MISSED'}"
         print(f"  {name:<64}{figure:>9.{2 if abs(figure) < 100 else 0}f}  {target}", flush=True)
 
     @property

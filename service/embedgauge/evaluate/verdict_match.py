@@ -15,8 +15,8 @@ _UNLABELLED_ROWS = 256
 # Large batches are sampled in runs of one class, so that rows keep some of their positives.
 _RUN = 4
 # More of the baseline's rows than this, for each row of the batch, barely narrow the band.
-_BASELINE_FACTOR = 4
-_SMALL_BATCH_BUDGET = 2_048
+_BASELINE_FACTOR = 3
+_SMALL_BATCH_BUDGET = 1_536
 
 
 @dataclass(frozen=True, eq=False)

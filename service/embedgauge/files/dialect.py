@@ -54,12 +54,13 @@ def split_records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> 
 
 
 def find_dialect(head: str, header_words: Collection[str]) -> Dialect:
-    readings = {delimiter: _first_records(head, delimiter) for delimiter in _DELIMITERS}
+    lines = list(io.StringIO(head))
+    readings = {delimiter: _first_records(lines, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(_DELIMITERS, key=lambda d: _plausibility(d, readings[d], header_words))
     records = readings[delimiter]
     if len(records) < 2:
         # Reports the broken quote, if that is what cut the reading short.
-        list(islice(split_records(io.StringIO(head), delimiter), SAMPLE_ROWS))
+        list(islice(split_records(lines, delimiter), SAMPLE_ROWS))
     if not records:
         raise NoRowsError("the file is empty")
     _check_brackets(records[-1], delimiter)
@@ -73,8 +74,8 @@ def find_dialect(head: str, header_words: Collection[str]) -> Dialect:
     return Dialect(delimiter, _find_decimal(delimiter, sample), header, names, sample)
 
 
-def _first_records(head: str, delimiter: str) -> list[Record]:
-    filled = (record for record in split_records(io.StringIO(head), delimiter) if any(record.cells))
+def _first_records(lines: list[str], delimiter: str) -> list[Record]:
+    filled = (record for record in split_records(lines, delimiter) if any(record.cells))
     records: list[Record] = []
     try:
         for record in islice(filled, SAMPLE_ROWS):

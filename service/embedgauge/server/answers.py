@@ -54,10 +54,10 @@ class AnswerMiddleware:
         request_id.set(answer.request_id)
         try:
             await self.app(scope, receive, answer)
-        except ClientLeftError:
-            answer.status = _CLIENT_LEFT
         except Exception as error:
-            if answer.status is None:
+            if isinstance(error, ClientLeftError):
+                answer.status = _CLIENT_LEFT
+            elif answer.status is None:
                 answer.error = _as_known(error)
                 response = problem_response(answer.error)
                 if response.status_code == 405:
@@ -66,6 +66,7 @@ class AnswerMiddleware:
                     # Whether a body will follow is now unknown.
                     response.headers["Connection"] = "close"
                 await response(scope, receive, answer)
+            _release_frames(error)
         self._account(scope, answer, time.perf_counter() - started)
 
     def _account(self, scope: Scope, answer: _Answer, seconds: float) -> None:
@@ -89,6 +90,12 @@ class AnswerMiddleware:
         }
         routine = route in _POLLED and status != 401
         logger.log(logging.DEBUG if routine else level, "Request", extra=facts)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """An error's frames hold the body, in cycles that an idle server would never collect."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _id_of(headers: Headers) -> str:
