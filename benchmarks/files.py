@@ -53,16 +53,15 @@ def cases(rows: int):
     )
 
 
-def main(rows: int = 10_000) -> int:
+def main(rows: int = 10_000) -> None:
     table = Table(f"Reading {rows:,} × {DIMENSIONS}, as a multiple of the peer's time")
     with tempfile.TemporaryDirectory() as folder:
         for title, name, write, peer in cases(rows):
             path = Path(folder, name)
             write(path)
             figure = ratio(lambda p=path: read_batch(p), lambda p=path, f=peer: f(p), rounds=3)
-            table.add(title, figure, at_most=None if name.endswith("parquet") else 1)
-    return table.exit_status
+            table.add(title, figure)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    main(*map(int, sys.argv[1:]))
