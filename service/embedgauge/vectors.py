@@ -9,14 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.errors import InvalidInputError, NonFiniteError
+from embedgauge.errors import InvalidInputError, NonFiniteError, quote
 from embedgauge.limits import Limits
+from embedgauge.roles import is_bookkeeping
 
 _SHAPES = {2: "(rows, dimensions)", 3: "(rows, partitions, dimensions)"}
 
 
 def read_vectors(field: str, source: Any, axes: int | None, limits: Limits) -> NDArray[np.float32]:
     """A contiguous float32 array with `axes` axes, or with two or three where that is None."""
+    for name in map(str, getattr(source, "columns", ())):
+        if is_bookkeeping(name):
+            raise InvalidInputError(
+                f"{field} has the column {quote(name)}, which is no dimension; drop it"
+            )
     source = _unwrap(source)
     shape = _leading_shape(source)
     check_shape(field, shape, axes, limits)

@@ -217,3 +217,28 @@ def test_the_service_hears_of_a_file_with_nan(remote, server):
 def test_a_refused_token_ends_the_run_at_once(command, server):
     done = command("score", "good.npz", "bad.npz", "--url", server.url)
     assert (done.status, done.out, len(done.err.splitlines())) == (2, "", 1)
+
+
+def test_a_baseline_says_that_inputs_were_cut(run):
+    pd.DataFrame({"text": ["word " * 300, "a", "b", "c"], "label": [0, 0, 1, 1]}).to_csv("a.csv")
+    done = run("baseline", "set", "a.csv", "--model", "minilm-int8", "--encoder", "cut", "--json")
+    assert done.replies[0]["warnings"][0]["code"] == "truncated"
+
+
+def test_one_bad_slice_does_not_cost_the_others_their_baselines(run):
+    batch = clusters(0, rows=301)
+    np.savez("a.npz", **batch, region=[""] + ["a"] + ["b"] * 299)
+    done = run("baseline", "set", "a.npz", "--by", "region", "--encoder", "sliced", "--json")
+    assert (done.status, [reply["dataset"] for reply in done.replies]) == (2, ["b"])
+    assert "cannot name a dataset" in done.err
+    assert "region a: one row cannot be a baseline" in done.err
+
+
+def test_the_candidate_may_name_its_ids_otherwise_or_have_none(command):
+    batch, ids = clusters(1), np.arange(len(clusters(1)["labels"]))
+    np.savez("a.npz", **batch, key=ids)
+    np.savez("b.npz", embeddings=batch["embeddings"][::-1], ids=ids[::-1])
+    np.savez("c.npz", **batch)
+    done = command("compare", "a.npz", "b.npz", "--id-column", "key")
+    assert (done.status, done.err) == (0, "")
+    assert "c.npz: it has no ids" in command("compare", "a.npz", "c.npz", "--id-column", "key").err

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from embedgauge.cli import flags
-from embedgauge.cli.status import FINE
+from embedgauge.cli.status import ERROR, FINE, print_error
+from embedgauge.errors import InvalidInputError
 from embedgauge.wire.options import Options
 
 _OWNER = ("encoder", "dataset")
@@ -41,19 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    arguments.action(arguments)
-    return FINE
+    return arguments.action(arguments) or FINE
 
 
-def _set(arguments: argparse.Namespace) -> None:
+def _set(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal, wording
     from embedgauge.cli.backend import open_backend
     from embedgauge.cli.progress import progress_bar, share_of
     from embedgauge.cli.show_scores import owner_flags
     from embedgauge.cli.slicing import cut_slices, open_source
-    from embedgauge.files.table import errors_naming
 
-    options = flags.options_of(arguments, Options)
+    options, status = flags.options_of(arguments, Options), FINE
     with (
         open_backend(arguments, admin=True) as backend,
         progress_bar("Setting the baseline") as bar,
@@ -63,9 +62,14 @@ def _set(arguments: argparse.Namespace) -> None:
             terminal.print_notes(arguments.file, source.notes)
         slices = cut_slices(str(arguments.file), source.identities.slices, arguments.by)
         for index, piece in enumerate(slices):
-            with errors_naming(piece.title):
-                step = share_of(bar, index, len(slices))
+            step = share_of(bar, index, len(slices))
+            try:
                 info = backend.set_baseline(source.take(piece.rows), piece.options(options), step)
+            except InvalidInputError as error:
+                with bar.hidden():
+                    print_error(f"{piece.title}: {error.detail}")
+                status = ERROR
+                continue
             with bar.hidden():
                 if arguments.json:
                     terminal.print_json(info)
@@ -74,6 +78,7 @@ def _set(arguments: argparse.Namespace) -> None:
                     terminal.say(f"Set the baseline of {owner}: {wording.shape(info.batch)}.")
                     for notice in info.warnings:
                         terminal.finding("warning", notice.message)
+    return status
 
 
 def _list(arguments: argparse.Namespace) -> None:

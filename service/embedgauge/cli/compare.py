@@ -49,6 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         with bar.hidden():
             for path, file in zip(paths, files, strict=True):
                 terminal.print_notes(path, file.notes)
+            if (current.ids is None) != (candidate.ids is None):
+                lacking = paths[candidate.ids is None]
+                terminal.print_notes(lacking, ["it has no ids, so rows are matched by position"])
         bar.describe("Comparing")
         comparison = backend.compare(current, candidate, options, bar)
     names = (str(arguments.current), str(arguments.candidate))

@@ -15,7 +15,7 @@ from embedgauge.monitor.store import Store
 from embedgauge.server.settings import Settings
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import CompareOptions, Options
-from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.reply import with_notices
 from embedgauge.wire.verdict import BaselineInfo
 
 if TYPE_CHECKING:
@@ -41,13 +41,10 @@ class LocalBackend:
             return Scored(score_batch(rows, options, bench), rows)
         started = time.perf_counter()
         made = self._embed(rows, advance)
-        result: ScoreResult = score_batch(made.batch, options, bench)
-        update = {
-            "warnings": [*made.notices, *result.warnings],
-            "provider": made.provider,
-            "seconds": round(time.perf_counter() - started, 6),
-        }
-        return Scored(result.model_copy(update=update), made.batch)
+        result = score_batch(made.batch, options, bench)
+        seconds = round(time.perf_counter() - started, 6)
+        result = with_notices(result, made.notices, provider=made.provider, seconds=seconds)
+        return Scored(result, made.batch)
 
     def record_non_finite(self, options: Options) -> None:
         """This process has no metrics."""
@@ -64,9 +61,12 @@ class LocalBackend:
     ) -> BaselineInfo:
         from embedgauge.evaluate.baseline import build_baseline
 
+        notices = []
         if isinstance(rows, Inputs):
-            rows, advance = self._embed(rows, advance).batch, lambda _: None
+            made = self._embed(rows, advance)
+            rows, notices, advance = made.batch, made.notices, lambda _: None
         info, payload = build_baseline(rows, options, self._bench(advance))
+        info = with_notices(info, notices)
         self._store.put_baseline(info, payload)
         return info
 

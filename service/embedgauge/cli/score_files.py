@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from embedgauge.cli import show_scores, terminal
@@ -23,6 +23,7 @@ from embedgauge.errors import (
 )
 from embedgauge.files.inputs import Inputs
 from embedgauge.files.reading import VectorFile
+from embedgauge.files.table import errors_naming
 from embedgauge.wire.options import Options
 
 # Any other error, such as a service that is not there, would only repeat for each file.
@@ -99,7 +100,9 @@ class _Run:
             title = piece.title + counter
             self._bar.describe(f"Scoring {title}")
             step = share_of(advance, index, len(batches))
-            scored = self._backend.score(source.take(rows), asked, step)
+            # Its errors count rows within the batch.
+            with errors_naming(f"batch {index + 1:,}") if counter else nullcontext():
+                scored = self._backend.score(source.take(rows), asked, step)
             step(1)
             if self._report is not None:
                 self._report.add(title, scored.result, scored.batch)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from embedgauge.cli.backend import Backend
 from embedgauge.cli.flags import layout_of
+from embedgauge.errors import InvalidInputError, InvalidOptionError
 from embedgauge.files.inputs import Inputs, read_inputs
 from embedgauge.files.reading import VectorFile, read_vector_file, spool_vector_file
 from embedgauge.labels import Label, as_text
@@ -33,9 +34,13 @@ class Slice:
         if self.name is None:
             return options
         prefix = f"{options.dataset}/" if "dataset" in options.model_fields_set else ""
-        return Options.parse(
-            options.model_dump(exclude_unset=True) | {"dataset": prefix + self.name}
-        )
+        given = options.model_dump(exclude_unset=True)
+        try:
+            return Options.parse(given | {"dataset": prefix + self.name})
+        except InvalidOptionError:
+            raise InvalidInputError(
+                "this value cannot name a dataset, which takes 1 to 128 printable characters"
+            ) from None
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from embedgauge.wire.body import open_body, read_options
 from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS
 from embedgauge.wire.models import Provenance
 from embedgauge.wire.options import CompareOptions, Options
-from embedgauge.wire.reply import Notice
+from embedgauge.wire.reply import Notice, with_notices
 
 Body = Mapping[str, Any]
 
@@ -47,18 +47,17 @@ def _score(body: Body, query: Mapping[str, str], bench: Workbench) -> Outcome:
     options = read_options(Options, body, query, BATCH_FIELDS)
     given = _read_batch(body, bench)
     result = score_batch(given.batch, options, bench)
-    update = {
-        "warnings": [*given.notices, *result.warnings],
-        "provider": given.provider,
-        "seconds": round(time.perf_counter() - started, 6),
-    }
-    return Outcome(result.model_copy(update=update), options)
+    seconds = round(time.perf_counter() - started, 6)
+    return Outcome(
+        with_notices(result, given.notices, provider=given.provider, seconds=seconds), options
+    )
 
 
 def _baseline(body: Body, query: Mapping[str, str], bench: Workbench) -> Outcome:
     options = read_options(Options, body, query, BATCH_FIELDS)
-    info, payload = build_baseline(_read_batch(body, bench).batch, options, bench)
-    return Outcome(info, options, baseline_payload=payload)
+    given = _read_batch(body, bench)
+    info, payload = build_baseline(given.batch, options, bench)
+    return Outcome(with_notices(info, given.notices), options, baseline_payload=payload)
 
 
 def _compare(body: Body, query: Mapping[str, str], bench: Workbench) -> Outcome:
@@ -69,8 +68,7 @@ def _compare(body: Body, query: Mapping[str, str], bench: Workbench) -> Outcome:
     candidate = make_batch(vectors, labels, ids, field="candidate", limits=bench.limits)
     current = _read_batch(body, bench)
     comparison = compare_batches(current.batch, candidate, options, bench)
-    warnings = [*current.notices, *comparison.warnings]
-    return Outcome(comparison.model_copy(update={"warnings": warnings}), options)
+    return Outcome(with_notices(comparison, current.notices), options)
 
 
 def _embed(body: Body, query: Mapping[str, str], bench: Workbench) -> Outcome:

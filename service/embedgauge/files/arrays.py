@@ -108,7 +108,7 @@ def _open_arrays(headers: Mapping[str, Header], rows_of: _ReadRows) -> Table:
         )
 
     notes = note_options(name for name in headers if name not in lengths)
-    return Table({name: sample(name) for name in lengths}, read, lengths, notes=notes)
+    return Table({name: sample(name) for name in lengths}, read, lengths, notes=notes, keyed=True)
 
 
 def _evenly(arrays: Iterator[NDArray[Any]], rows: int) -> Iterator[NDArray[Any]]:

@@ -1,7 +1,7 @@
 """Parquet, and Arrow in both its forms: the file (Feather) and the stream (Hugging Face)."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ def open_parquet(path: Path) -> Table:
     with _damage_reported("Parquet"), parquet.ParquetFile(path) as file:
         first = next(file.iter_batches(min(SAMPLE_ROWS, _piece_rows(file.metadata))), None)
         sample = _sample(file.schema_arrow, first)
+        sample |= {name: list(ids[:SAMPLE_ROWS]) for name, ids in _named_ranges(file).items()}
         lengths = dict.fromkeys(sample, file.metadata.num_rows)
     return Table(sample, partial(_read_parquet, path), lengths)
 
@@ -40,8 +41,27 @@ def _read_parquet(path: Path, names: Sequence[str], _: Collection[str]) -> Itera
             path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         ) as file,
     ):
-        for batch in file.iter_batches(_piece_rows(file.metadata), columns=names):
-            yield _to_piece(batch, names)
+        ranges, start = _named_ranges(file), 0
+        stored = [name for name in names if name not in ranges]
+        for batch in file.iter_batches(_piece_rows(file.metadata), columns=stored):
+            counted = {name: list(ids[start : start + len(batch)]) for name, ids in ranges.items()}
+            yield Piece({**counted, **_to_piece(batch, stored).columns})
+            start += len(batch)
+
+
+def _named_ranges(file: parquet.ParquetFile) -> dict[str, range]:
+    """pandas stores an index of evenly spaced integers, such as ids, only in the metadata."""
+    schema = file.schema_arrow
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        (index,) = schema.pandas_metadata["index_columns"]
+        name, ids = index["name"], range(index["start"], index["stop"], index["step"])
+        if (
+            isinstance(name, str)
+            and name not in schema.names
+            and len(ids) == file.metadata.num_rows
+        ):
+            return {name: ids}
+    return {}
 
 
 def _piece_rows(metadata: Any) -> int:

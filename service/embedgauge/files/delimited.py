@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.dialect import Dialect, Record, find_dialect, split_records
+from embedgauge.files.dialect import Dialect, find_dialect
+from embedgauge.files.records import Record, split_records
 from embedgauge.files.table import PIECE_VALUES, Cells, Piece, Table
 from embedgauge.files.text import open_text, read_block, read_line, read_lines
 
@@ -125,10 +126,19 @@ def _fit(record: Record, dialect: Dialect) -> list[str]:
     width, cells = len(dialect.names), record.cells
     if len(cells) < width or any(cells[width:]):
         reference = "the header has" if dialect.header else "the other lines have"
-        remedy = f"; quote cells that hold {dialect.delimiter!r}" if len(cells) > width else ""
+        remedy = f"; quote cells that hold {dialect.delimiter!r}, and give every column a name"
+        remedy *= len(cells) > width
         raise InvalidInputError(
             f"line {record.line:,} has {len(cells):,} cell{'s' * (len(cells) > 1)} "
             f"but {reference} {width:,}{remedy}"
+        )
+    # Many programs write TSV with no quoting, and there a text's own quote can swallow rows.
+    if dialect.delimiter == "\t" and any(
+        0 < (width - 1) * cell.count("\n") == cell.count("\t") for cell in cells
+    ):
+        raise InvalidInputError(
+            f"line {record.line:,} opens a quote that closes in a later row; "
+            'put a cell that starts with " in quotes, and double its own'
         )
     return cells[:width]
 

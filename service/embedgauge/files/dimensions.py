@@ -11,16 +11,9 @@ from numpy.typing import NDArray
 
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.cells import NON_FINITE, holds_vectors, sample_numbers
-from embedgauge.files.names import (
-    VECTORS,
-    find_named,
-    find_usual,
-    fold,
-    is_bookkeeping,
-    listing,
-    only,
-)
-from embedgauge.files.table import Cells, Table
+from embedgauge.files.names import find_named, find_usual, listing, only
+from embedgauge.files.table import SAMPLE_ROWS, Cells, Table
+from embedgauge.roles import VECTORS, fold, is_bookkeeping
 
 _NUMBERED = re.compile(r"(\D*|.*\D)(\d{1,6})(\D?)", re.DOTALL)
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
@@ -57,10 +50,9 @@ def find_vectors(
     names = families[chosen]
     _check_no_gap(names)
     # pandas numbers the columns of one array so, whatever else was stacked into it.
-    if chosen == "*" and not labelled:
-        _check_no_strays(
-            [names[0], names[-1]], {name: numbers[name] for name in names if name in numbers}
-        )
+    if chosen == "*":
+        inside = {name: numbers[name] for name in names if name in numbers}
+        _check_no_strays([names[0], names[-1]], inside, labelled=labelled)
     left_out = [name for name in sorted(numbers.keys() - names) if not _is_whole(numbers[name])]
     note = f"the vectors are {listing(names, 4)}, without the numbers in {listing(left_out)}"
     return VectorColumns(names, spread=True, note=note if left_out else None)
@@ -136,20 +128,32 @@ def _is_blank(cells: Cells) -> bool:
     return all(str(cell).lower() in {"", *NON_FINITE} for cell in cells)
 
 
+def _looks_like_ids(values: NDArray[np.float64], typical_size: float) -> bool:
+    """They count the rows, or keep rising, or are all distinct and far larger than the rest."""
+    steps = np.diff(values)
+    if len(values) <= 10:
+        return len(values) > 4 and bool((steps == 1).all())
+    stands_out = len(set(values)) == len(values) and np.abs(values).max() > 2 * typical_size
+    return bool((steps > 0).all() or stands_out)
+
+
 def _is_whole(values: NDArray[np.float64]) -> bool:
     return bool((values == values.round()).all())
 
 
-def _check_no_strays(suspects: Sequence[str], numbers: dict[str, NDArray[np.float64]]) -> None:
-    """Refuses whole numbers beside fractions, and a column that counts the rows."""
+def _check_no_strays(
+    suspects: Sequence[str], numbers: dict[str, NDArray[np.float64]], *, labelled: bool = False
+) -> None:
+    """Refuses whole numbers beside fractions, and a column that looks like ids."""
     fractions = not all(map(_is_whole, numbers.values()))
+    typical = float(np.median([np.abs(values).max() for values in numbers.values()]))
     for name in suspects:
         values = numbers.get(name)
         if values is None or not _is_whole(values):
             continue
-        counts = len(values) > 4 and bool((np.diff(values) == 1).all())
         # Only zeros can be a dead unit. Any other constant may be the first class of a sorted file.
-        if counts or (fractions and (values.any() or len(values) >= 100)):
+        is_dead = not values.any() and (labelled or len(values) < SAMPLE_ROWS)
+        if _looks_like_ids(values, typical) or (fractions and not is_dead):
             raise InvalidInputError(
                 f"the column {quote(name)} holds whole numbers and may be a label or an id; use "
                 f"--label-column, --id-column or --ignore-columns, or else {VECTORS.flag} '*'"

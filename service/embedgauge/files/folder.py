@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.names import listing
+from embedgauge.files.names import check_latecomers, listing
 from embedgauge.files.table import NoRowsError, Piece, Table, errors_naming
 
 _PART = re.compile(r"part[-._]\d.*")
@@ -29,6 +29,8 @@ def open_folder(folder: Path, open_part: Callable[[Path], Table]) -> Table:
 
     def read(names: Sequence[str], numeric: Collection[str]) -> Iterator[Piece]:
         for part, table in tables.items():
+            with errors_naming(part):
+                check_latecomers(table.sample.keys() - sample.keys(), names)
             yield from _read_part(part, table, names, numeric)
 
     keys = {key: [value] for key, value in _partition_keys(first_name).items()}

@@ -10,9 +10,10 @@ import numpy as np
 
 from embedgauge.errors import quote
 from embedgauge.files.cells import holds_vectors, sample_numbers
-from embedgauge.files.names import Role, find_named, find_usual
+from embedgauge.files.names import find_named, find_usual
 from embedgauge.files.table import CellError, Cells, Table
 from embedgauge.labels import Label, read_column
+from embedgauge.roles import Role
 
 # Each writes one integer in one way only: plainly, as pandas does beside a gap, as numpy.savetxt.
 _INTEGER_STYLES = (

@@ -8,31 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.errors import InvalidInputError, TooLargeError
-from embedgauge.files.cells import to_numbers
+from embedgauge.errors import InvalidInputError, TooLargeError, quote
+from embedgauge.files.cells import holds_vectors, to_finite_float32, to_numbers
 from embedgauge.files.formats import open_table
-from embedgauge.files.identities import to_values
+from embedgauge.files.identities import check_filled, to_values
 from embedgauge.files.layout import USUAL_LAYOUT, Layout
 from embedgauge.files.metadata import read_metadata
-from embedgauge.files.names import (
-    TEXT,
-    find_named,
-    find_usual,
-    header_words,
-    is_bookkeeping,
-    listing,
-    only,
-)
+from embedgauge.files.names import find_named, find_usual, header_words, listing, only
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import CellError, Piece, Table, errors_naming
 from embedgauge.files.text import open_lines, suffix_of
 from embedgauge.labels import Label
 from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.roles import TEXT, is_bookkeeping
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    # Texts, or one dictionary of numbers a row, in which an empty cell is NaN.
+    # Texts, or one dictionary of numbers a row.
     inputs: list[Any]
     identities: Identities
     notes: list[str] = field(default_factory=list)
@@ -76,8 +69,9 @@ def read_inputs(
             )
 
     with errors_naming(path):
-        if columns is None and suffix_of(path) == ".txt":
-            table = open_lines(path, "text")
+        lines = open_lines(path, "text") if columns is None and suffix_of(path) == ".txt" else None
+        if lines and not all("\t" in line for line in lines.sample.get("text", [""])):
+            table = lines
         else:
             table = open_table(path, header_words(layout, [by, *(columns or ())]), limits)
         scan = Scan.of(table, layout, by, reserved=columns or ())
@@ -96,9 +90,19 @@ def _find_text(table: Table, free: Sequence[str], asked: str | None) -> str:
     if asked is not None:
         return find_named(asked, table.sample)
     others = [name for name in free if not is_bookkeeping(name)]
-    name = find_usual(TEXT, free, lambda _: True) or only(TEXT, others)
-    if name is None:
-        raise InvalidInputError(f"found no text among {listing(table.sample)}; use {TEXT.flag}")
+    if usual := find_usual(TEXT, free, lambda _: True):
+        return usual
+    name = only(TEXT, others)
+    if name is None or holds_vectors(table.sample[name]):
+        raise InvalidInputError(
+            f"found no text among {listing(table.sample)}; use {TEXT.flag}, "
+            "or leave out --model for a file of vectors"
+        )
+    if len(table.sample) == 1 and table.untyped and not table.headerless:
+        raise InvalidInputError(
+            f"{quote(name)} could be the header or the first text; name a header with {TEXT.flag}, "
+            "or add the header 'text'"
+        )
     return name
 
 
@@ -108,6 +112,7 @@ def _texts(scan: Scan, piece: Piece, name: str) -> list[str]:
         for row, text in enumerate(texts):
             if not isinstance(text, str):
                 raise CellError(row, "is empty" if text is None else "is not text")
+        check_filled(texts, untyped=name in scan.table.untyped)
     return texts
 
 
@@ -117,5 +122,7 @@ def _rows(
     numbers = []
     for name in names:
         with scan.placing(name):
-            numbers.append(to_numbers(piece.columns[name]).astype(np.float64).tolist())
+            values = to_numbers(piece.columns[name]).astype(np.float64)
+            to_finite_float32(values, remedy="fill it in, or leave the row out")
+            numbers.append(values.tolist())
     return [dict(zip(columns, row, strict=True)) for row in zip(*numbers, strict=True)]

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError
-from embedgauge.files.names import note_options
+from embedgauge.files.names import check_latecomers, note_options
 from embedgauge.files.table import (
     SAMPLE_ROWS,
     NoRowsError,
@@ -68,7 +68,7 @@ def _is_one_record(value: Any) -> bool:
 def _open_lines(path: Path) -> Table:
     lines = _parse_lines(path)
     sample = _sample([record for _, record, _ in islice(lines, SAMPLE_ROWS)])
-    return Table(sample, partial(_read_lines, path))
+    return Table(sample, partial(_read_lines, path, sample.keys()))
 
 
 def _parse_lines(path: Path) -> Iterator[tuple[int, Mapping[str, Any], int]]:
@@ -84,7 +84,9 @@ def _parse_lines(path: Path) -> Iterator[tuple[int, Mapping[str, Any], int]]:
             yield number, _flatten(value), len(line)
 
 
-def _read_lines(path: Path, names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
+def _read_lines(
+    path: Path, sampled: Collection[str], names: Sequence[str], _: Collection[str]
+) -> Iterator[Piece]:
     records: list[Mapping[str, Any]] = []
     lines: list[int] = []
     size = 0
@@ -93,10 +95,10 @@ def _read_lines(path: Path, names: Sequence[str], _: Collection[str]) -> Iterato
         lines.append(number)
         size += length
         if len(records) == _PIECE_ROWS or size > BLOCK_CHARACTERS:
-            yield Piece(_transpose(records, names), lines)
+            yield Piece(_select(records, sampled, names), lines)
             records, lines, size = [], [], 0
     if records:
-        yield Piece(_transpose(records, names), lines)
+        yield Piece(_select(records, sampled, names), lines)
 
 
 def _flatten(value: Any) -> Mapping[str, Any]:
@@ -116,6 +118,14 @@ def _sample(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for record in records for name in record)
     if len(names) > _MOST_COLUMNS:
         raise TooLargeError(f"the rows have more than {_MOST_COLUMNS:,} different keys")
+    return _transpose(records, names)
+
+
+def _select(
+    records: Sequence[Mapping[str, Any]], sampled: Collection[str], names: Sequence[str]
+) -> dict[str, list[Any]]:
+    if late := set[str]().union(*records).difference(sampled):
+        check_latecomers(late, names)
     return _transpose(records, names)
 
 
@@ -164,7 +174,9 @@ def _open_pandas(document: dict[str, dict[str, Any]]) -> Table:
 def _open_records(rows: list[Any]) -> Table:
     def read(names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
         for start in range(0, len(rows), _PIECE_ROWS):
-            yield Piece(_transpose(list(map(_flatten, rows[start : start + _PIECE_ROWS])), names))
+            yield Piece(
+                _select(list(map(_flatten, rows[start : start + _PIECE_ROWS])), sample, names)
+            )
 
     sample = _sample(list(map(_flatten, rows[:SAMPLE_ROWS])))
     return Table(sample, read, dict.fromkeys(sample, len(rows)))
@@ -179,4 +191,4 @@ def _open_columns(document: dict[str, Any]) -> Table:
             yield Piece({name: columns[name][start : start + _PIECE_ROWS] for name in names})
 
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    return Table(sample, read, lengths, notes=note_options(document))
+    return Table(sample, read, lengths, notes=note_options(document), keyed=True)

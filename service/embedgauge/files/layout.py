@@ -17,7 +17,7 @@ class Layout:
     ignore_columns: tuple[str, ...] = ()
     # A second file with the labels, and perhaps the ids, in the same order.
     labels: Path | None = None
-    # The labels may come from elsewhere, so the file may lack them and the columns to ignore.
+    # The flags are shared with another file, so this one may lack the columns that they name.
     lenient: bool = False
 
 

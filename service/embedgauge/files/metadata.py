@@ -4,15 +4,16 @@ from itertools import islice
 from pathlib import Path
 
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.dialect import split_records
 from embedgauge.files.formats import open_table
 from embedgauge.files.layout import Layout
-from embedgauge.files.names import LABELS, fold, header_words, listing
+from embedgauge.files.names import header_words, listing
+from embedgauge.files.records import split_records
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, check_distinct, errors_naming
 from embedgauge.files.text import open_text, read_lines, suffix_of
 from embedgauge.labels import Label, as_text
 from embedgauge.limits import Limits
+from embedgauge.roles import IDS, LABELS, fold
 
 # The projector's own names, as TensorBoard's writers and its tutorial give them.
 _PROJECTOR_VECTORS = ("tensors.tsv", "vectors.tsv", "vecs.tsv")
@@ -37,14 +38,15 @@ def read_metadata(
     assert layout.labels is not None
     with errors_naming(layout.labels):
         table = _open(layout.labels, header_words(layout, [by]), main.rows, limits)
-        label = next(iter(table.sample)) if len(table.sample) == 1 else layout.label_column
+        first, *others = table.sample
+        label = layout.label_column if others or fold(first) in IDS.usual else first
         row_id = None if known.ids and layout.id_column not in table.sample else layout.id_column
         scan = Scan(
             table, Layout(label_column=label, id_column=row_id), None if known.slices else by
         )
         if scan.roles["labels"] is None:
             raise InvalidInputError(
-                f"the labels could be any of {listing(scan.free)}; choose with {LABELS.flag}"
+                f"the labels could be any of {listing(table.sample)}; choose with {LABELS.flag}"
             )
 
         def stop_early(_: Piece) -> None:
@@ -98,6 +100,8 @@ def _open_plain(lines: dict[int, str], suffix: str, words: set[str], rows: int) 
         first = fold(cells[0][0])
         # pandas heads a nameless column with 0.
         has_header = len(cells) == rows + 1 and (first in words or (first, suffix) == ("0", ".csv"))
+        # A label may be such a word too, but then other rows have it.
+        has_header |= first in words and cells[0] not in cells[1:]
         has_header |= first in ("label", "labels")
         names = cells[0] if has_header else ["labels"]
     elif suffix != ".csv" and len(cells) == rows + 1 and all(cells[0]):

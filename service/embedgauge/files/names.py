@@ -1,50 +1,12 @@
-"""The names that columns usually have, and finding the one that a user means."""
+"""Finding the column that a user means."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.layout import Layout
+from embedgauge.roles import IDS, LABELS, TEXT, VECTORS, Role, fold
 from embedgauge.wire.options import Options
-
-
-@dataclass(frozen=True)
-class Role:
-    noun: str
-    flag: str
-    usual: tuple[str, ...]
-    # Taken only where the file has none of the usual ones.
-    possible: tuple[str, ...]
-
-
-# fmt: off
-VECTORS = Role("vectors", "--vector-column",
-               ("embedding", "embeddings", "vector", "vectors", "features"),
-               ("emb", "embs", "vec", "vecs", "feature", "feats", "values", "x"))
-LABELS = Role("labels", "--label-column",
-              ("label", "labels", "class", "classes", "target", "targets"),
-              ("category", "intent", "label_id", "class_id", "y", "arr_1"))
-IDS = Role("ids", "--id-column", ("id", "ids"), ("_id", "row_id", "doc_id", "uid", "uuid"))
-TEXT = Role("text", "--input-column",
-            ("text", "texts", "input", "inputs", "sentence", "sentences"),
-            ("query", "utterance", "question", "content", "document"))
-# fmt: on
-
-# What pandas, Spark and R call a row number. It is never a dimension.
-_ROW_NUMBER = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|level_\d+|index|idx|row")
-_ID_LIKE = re.compile(r".*([ _.-](?i:id|label|class|index)|[a-z]I[Dd])")
-
-
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def is_bookkeeping(name: str) -> bool:
-    """Whether the name alone shows that a numeric column is not a dimension."""
-    folded = fold(name)
-    named = folded in (*LABELS.usual, *IDS.usual, *IDS.possible)
-    return named or bool(_ROW_NUMBER.fullmatch(folded) or _ID_LIKE.fullmatch(name))
 
 
 def header_words(layout: Layout, more: Iterable[str | None] = ()) -> set[str]:
@@ -96,3 +58,13 @@ def only(role: Role, candidates: Sequence[str]) -> str | None:
             f"the {role.noun} could be any of {listing(candidates)}; choose with {role.flag}"
         )
     return candidates[0] if candidates else None
+
+
+def check_latecomers(late: Iterable[str], wanted: Iterable[str]) -> None:
+    """Refuses a column that would have been read, had the first rows shown it."""
+    patterns = {re.sub(r"\d+", "0", name) for name in wanted}
+    for name in sorted(late):
+        if fold(name) in (*LABELS.usual, *IDS.usual) or re.sub(r"\d+", "0", name) in patterns:
+            raise InvalidInputError(
+                f"later rows have {quote(name)}, which the first rows lack; give it for every row"
+            )

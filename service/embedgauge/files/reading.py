@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
-from embedgauge.files.cells import to_finite_float32, to_numbers, to_vectors
+from embedgauge.files.cells import sample_numbers, to_finite_float32, to_numbers, to_vectors
 from embedgauge.files.dimensions import VectorColumns, find_vectors
 from embedgauge.files.formats import open_table
 from embedgauge.files.layout import USUAL_LAYOUT, Layout
 from embedgauge.files.metadata import find_projector_pair, read_metadata
-from embedgauge.files.names import LABELS, VECTORS, fold, header_words, is_bookkeeping, listing
+from embedgauge.files.names import header_words, listing
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import Piece, errors_naming
 from embedgauge.labels import Labels
 from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.roles import LABELS, VECTORS, fold, is_bookkeeping
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,12 @@ def _read(
         scan = Scan.of(table, layout, by)
         labelled = scan.roles["labels"] is not None
         columns = find_vectors(table, scan.free, layout.vector_column, labelled=labelled)
+        is_oriented = labelled or scan.roles["ids"] or layout.labels or layout.vector_column
+        if table.keyed and columns.spread and not is_oriented:
+            raise InvalidInputError(
+                f"each of {listing(columns.names, 4)} could be a row or a dimension; stack the "
+                f"rows into one array, or for dimensions use {VECTORS.flag} '*'"
+            )
         spooler = _Spooler(scan, columns, limits, spool, asked=layout.vector_column is not None)
         identities = scan.run(columns.names, spooler.add, numeric=columns.spread)
     notes += [*scan.notes, *filter(None, [columns.note])]
@@ -159,7 +166,12 @@ def _check_size(rows: int, row_shape: tuple[int, ...], limits: Limits) -> None:
 
 def _note_no_labels(scan: Scan, columns: VectorColumns) -> list[str]:
     used = set(columns.names)
-    others = [name for name in scan.free if name not in used and not is_bookkeeping(name)]
+    others = [
+        name
+        for name in scan.free
+        if name not in used
+        and not (is_bookkeeping(name) and sample_numbers(scan.table.sample[name]) is not None)
+    ]
     if others:
         return [f"found no labels; if they are among {listing(others)}, use {LABELS.flag}"]
     if scan.table.headerless and columns.spread:

@@ -17,9 +17,10 @@ from embedgauge.files.identities import (
     to_values,
 )
 from embedgauge.files.layout import Layout
-from embedgauge.files.names import IDS, LABELS, find_named, fold
+from embedgauge.files.names import find_named
 from embedgauge.files.table import CellError, Piece, Table
 from embedgauge.labels import Label
+from embedgauge.roles import IDS, LABELS, fold
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,12 @@ class Scan:
 
     @classmethod
     def of(cls, table: Table, layout: Layout, by: str | None, reserved: Sequence[str] = ()) -> Self:
-        """Leaves to the labels' own file, if there is one, the columns that this table lacks."""
+        """Leaves to another file, if there is one, the columns that this table lacks."""
         names = set(map(fold, table.sample))
         if layout.lenient:
             ignored = tuple(name for name in layout.ignore_columns if fold(name) in names)
-            label = layout.label_column if fold(layout.label_column or "") in names else None
-            layout = replace(layout, label_column=label, ignore_columns=ignored)
-        if layout.labels is not None:
+            layout = replace(layout, ignore_columns=ignored)
+        if layout.lenient or layout.labels is not None:
             label, row_id, by = (
                 name if name and fold(name) in names else None
                 for name in (layout.label_column, layout.id_column, by)

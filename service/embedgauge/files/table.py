@@ -47,6 +47,8 @@ class Table:
     # The file has no names: the columns are called "1", "2" and so on.
     headerless: bool = False
     notes: Sequence[str] = ()
+    # Each column is a list or array under a key, and so might as well be one row's vector.
+    keyed: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -201,5 +201,5 @@ def _damage_reported() -> Iterator[None]:
     except _ZIP_FAULTS:
         raise UndecodableError(
             "this is not a whole npz: it is cut short, damaged or another format; "
-            "write it with numpy.savez, and send it with curl's --data-binary, not -d"
+            "write it with numpy.savez; with curl, use --data-binary and not -d"
         ) from None

@@ -1,6 +1,7 @@
 """What every reply is built from."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +15,9 @@ class Reply(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
+_Warned = TypeVar("_Warned", bound=Reply)
+
+
 def optional(description: str) -> Any:
     """A field that is left out of the JSON where it does not apply."""
     return Field(None, description=description, exclude_if=lambda value: value is None)
@@ -24,6 +28,11 @@ class Notice(Reply):
 
     code: str = Field(description="Stable, such as collapsed or ill_conditioned")
     message: str
+
+
+def with_notices(reply: _Warned, notices: Iterable[Notice], **fields: Any) -> _Warned:
+    """A copy of a reply that has `warnings`, with these put first, and any other fields set."""
+    return reply.model_copy(update={"warnings": [*notices, *dict(reply)["warnings"]], **fields})
 
 
 class BatchShape(Reply):

@@ -25,6 +25,7 @@ from embedgauge.server.probes.verdict import SET_CHANGED, against_reference, wit
 from embedgauge.wire.npz import NpzArchive, encode_npz
 from embedgauge.wire.options import Options
 from embedgauge.wire.probes import ProbeInfo, ProbeRun
+from embedgauge.wire.reply import with_notices
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Verdict
 
@@ -149,12 +150,9 @@ class Probe:
         async with self._reference_lock:
             if self._was_reset.is_set():
                 return None
-            update = {
-                "verdict": await self._judge(batch, rows.fingerprint),
-                "provider": made.provider,
-                "warnings": [*made.notices, *result.warnings],
-            }
-            return await services.record(result.model_copy(update=update), spec.options)
+            verdict = await self._judge(batch, rows.fingerprint)
+            result = with_notices(result, made.notices, verdict=verdict, provider=made.provider)
+            return await services.record(result, spec.options)
 
     async def _judge(self, batch: Batch, fingerprint: str) -> Verdict:
         spec, jobs, store = self._spec, self._services.jobs, self._services.store
