@@ -232,3 +232,24 @@ def test_huge_batches_are_sampled(mix):
     found = verdict(payload, encode(labels, 2), labels)
     assert (*outcome(found), found.judged_rows) == ("ok", False, 4_096)
     assert verdict(payload, encode(labels, 2, noise=1.5), labels).status == "degraded"
+
+
+def test_a_common_fallback_vector_is_no_collapse_where_the_baseline_has_it_too():
+    def rows(count, seed):
+        random = np.random.default_rng(seed)
+        labels = random.integers(10, size=count)
+        return encode(labels, seed) * (random.random((count, 1)) > 0.68), labels
+
+    info, payload = build(*rows(1500, 0))
+    assert [notice.code for notice in info.warnings] == ["near_chance", "zero_vectors"]
+    assert not any(verdict(payload, *rows(512, seed)).collapsed for seed in range(1, 25))
+
+
+def test_a_rotation_is_seen_where_the_classes_hold_little_of_the_variance():
+    labels = np.arange(1500) % 10
+    _, payload = build(encode(labels, 0, noise=3.5), labels)
+    for seed in range(1, 5):
+        vectors = encode(labels, seed, noise=3.5)
+        rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=(24, 24))).Q
+        assert not verdict(payload, vectors, labels).moved
+        assert verdict(payload, vectors @ rotation, labels).moved

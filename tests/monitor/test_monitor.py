@@ -32,13 +32,15 @@ class Watch:
         )
         return self
 
-    def record(self, value=1.0, status=None, *, key=None, moved=False, warnings=(), **given):
+    def record(
+        self, value=1.0, status=None, *, key=None, moved=False, warnings=(), rows=8, **given
+    ):
         """Returns the codes of the reply's warnings."""
         options = Options(**given)
         verdict = {"status": status, "moved": moved, "summary": "", "evidence": [EVIDENCE]}
         result = ScoreResult(
             **options.model_dump(include={"encoder", "version", "dataset"}),
-            batch={"rows": 8, "partitions": 1, "dimensions": 2, "classes": None},
+            batch={"rows": rows, "partitions": 1, "dimensions": 2, "classes": None},
             scores={name: {"value": value, "anchors": 8} for name in (LOSS, "precision_at_1")},
             warnings=[{"code": code, "message": ""} for code in warnings],
             verdict=status and verdict,
@@ -92,6 +94,14 @@ def test_one_huge_loss_does_not_swallow_the_later_ones(watch):
     for value in (1e30, 1.25, 1.25):
         watch.record(value)
     assert watch("score_positive_total", score=LOSS) == 2.5
+
+
+def test_a_short_last_batch_clears_no_alarm(watch):
+    watch.record(status="degraded", moved=True, warnings=["collapsed"])
+    watch.record(status="inconclusive", rows=3)
+    assert [watch(name) for name in ("degraded", "moved", "collapsed")] == [1, 1, 1]
+    watch.record(status="ok")
+    assert [watch(name) for name in ("degraded", "moved", "collapsed")] == [0, 0, 0]
 
 
 def test_scores_expire_but_state_stays(watch):

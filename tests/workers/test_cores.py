@@ -38,8 +38,14 @@ def test_affinity_and_quota_both_bound_the_cores(monkeypatch, quota, usable):
 @pytest.mark.parametrize(
     ("count", "threads"), [(1, [1]), (2, [1, 1]), (7, [4, 3]), (16, [4] * 4), (64, [8] * 8)]
 )
-def test_every_core_is_used_once(count, threads):
+def test_every_core_is_used_once(count, threads, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert cores.share_out(count, cores.default_workers(count)) == threads
+
+
+def test_the_operator_may_cap_the_threads(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert (cores.share_out(16, 2), cores.share_out(4, 2)) == ([3, 3], [2, 2])
 
 
 def test_more_workers_than_cores_get_a_thread_each():

@@ -25,6 +25,7 @@ _MOST_ROWS = 32_768
 _MOST_BYTES = 48 * MIB
 _TOP_UPS = (256, 64, 16, 8, 4)
 _FEW_ROWS = 100
+_NEAR_CHANCE = 0.55
 
 
 def build_baseline(batch: Batch, options: Options, bench: Workbench) -> tuple[BaselineInfo, bytes]:
@@ -32,7 +33,7 @@ def build_baseline(batch: Batch, options: Options, bench: Workbench) -> tuple[Ba
     sample, names = _sample(batch)
     if options.normalize:
         sample = sample.normalized()
-    _check_usable(sample, bench)
+    accuracy = _check_usable(sample, bench)
     extent = Extent.of(sample, torch.device(bench.device))
     info = BaselineInfo(
         encoder=options.encoder,
@@ -42,7 +43,7 @@ def build_baseline(batch: Batch, options: Options, bench: Workbench) -> tuple[Ba
         created=time.time(),
         kept_rows=sample.rows,
         normalize=options.normalize,
-        warnings=_shortcomings(batch, sample),
+        warnings=_shortcomings(batch, sample, accuracy),
     )
     return info, Baseline(sample, names, options.normalize, extent).encode()
 
@@ -73,17 +74,20 @@ def _allocate(sizes: Integers, room: int) -> Integers:
     return counts
 
 
-def _check_usable(sample: Strata, bench: Workbench) -> None:
+def _check_usable(sample: Strata, bench: Workbench) -> float | None:
+    """Returns the sample's triplet accuracy, where that is defined."""
     if sample.rows < 2:
         raise InvalidInputError("one row cannot be a baseline; send a thousand or more")
-    if "collapsed" in bench.measure(sample.as_batch(), Request(()), bench.device).warnings:
+    measured = bench.measure(sample.as_batch(), Request(("triplet_accuracy",)), bench.device)
+    if "collapsed" in measured.warnings:
         raise InvalidInputError(
             "nearly all rows have the same vector, and a collapsed encoder cannot be a baseline; "
             "send the vectors of a healthy one"
         )
+    return measured.scores["triplet_accuracy"].value
 
 
-def _shortcomings(batch: Batch, sample: Strata) -> list[Notice]:
+def _shortcomings(batch: Batch, sample: Strata, accuracy: float | None) -> list[Notice]:
     found = {}
     paired = sample.counts[sample.counts > 1]
     if batch.labels is None or len(paired) < 2:
@@ -95,6 +99,15 @@ def _shortcomings(batch: Batch, sample: Strata) -> list[Notice]:
         found["small_baseline"] = (
             f"only {paired.sum()} rows share their class with another, so most verdicts will be "
             "inconclusive; send a thousand or more"
+        )
+    if accuracy is not None and accuracy < _NEAR_CHANCE:
+        found["near_chance"] = (
+            f"the baseline's triplet accuracy is {accuracy:.2f}, and chance gives 0.5, so a broken "
+            "encoder would pass; check its vectors, and that the labels are on the right rows"
+        )
+    if zeros := np.count_nonzero(~batch.vectors.any(axis=2)):
+        found["zero_vectors"] = (
+            f"{zeros:,} of the baseline's vectors are all zeros, which verdicts will take as normal"
         )
     if batch.labels and (dropped := len(batch.labels.classes) - len(sample.counts)):
         found["classes_dropped"] = (

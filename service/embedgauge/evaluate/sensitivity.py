@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from embedgauge.errors import InvalidOptionError
 
+# Fewer rows cannot be relied on to show a move or a collapse, or that one has ended.
+FEWEST_ROWS_FOR_GEOMETRY = 8
+
 
 @dataclass(frozen=True)
 class Sensitivity:

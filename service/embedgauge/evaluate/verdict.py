@@ -4,7 +4,7 @@ import torch
 
 from embedgauge.batch import Batch
 from embedgauge.evaluate.baseline_format import Baseline
-from embedgauge.evaluate.sensitivity import Sensitivity
+from embedgauge.evaluate.sensitivity import FEWEST_ROWS_FOR_GEOMETRY, Sensitivity
 from embedgauge.evaluate.verdict_evidence import Findings, count_anchors, weigh
 from embedgauge.evaluate.verdict_match import Match, match_classes, sample_rows
 from embedgauge.evaluate.workbench import Workbench
@@ -14,7 +14,6 @@ from embedgauge.scores.strata import Strata
 from embedgauge.wire.verdict import Evidence, Status, Verdict
 
 _FEWEST_ANCHORS = 20
-_FEWEST_ROWS_FOR_GEOMETRY = 8
 # With fewer rows of known classes, a move is also looked for without labels.
 _ROWS_TO_TRUST_CLASSES = 64
 _KNOWN_SHARE = 0.5
@@ -26,7 +25,7 @@ def judge(batch: Batch, payload: bytes, collapsed: bool, bench: Workbench) -> Ve
     """`collapsed` is the engine's finding. None of the request's options counts."""
     baseline, device = Baseline.decode(payload), torch.device(bench.device)
     match, sample = match_classes(batch, baseline), sample_rows(batch, baseline)
-    if sample.rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+    if sample.rows >= FEWEST_ROWS_FOR_GEOMETRY:
         collapsed = collapsed or has_collapsed(sample.points, baseline.extent)
     obstacle = _find_obstacle(batch, match, baseline)
     with exact_products(device):
@@ -114,7 +113,7 @@ def _find_move(
     tail, device = bench.sensitivity.false_alarm_rate, torch.device(bench.device)
     known_rows = match.batch.rows if match else 0
     moved = False
-    if match and known_rows >= _FEWEST_ROWS_FOR_GEOMETRY:
+    if match and known_rows >= FEWEST_ROWS_FOR_GEOMETRY:
         moved = has_shifted(match.batch, match.baseline, tail, device)
     if not moved and known_rows < _ROWS_TO_TRUST_CLASSES:
         labelled = batch.labels is not None and baseline.names is not None

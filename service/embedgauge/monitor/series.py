@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from embedgauge.catalog import SCORES, Params
+from embedgauge.evaluate.sensitivity import FEWEST_ROWS_FOR_GEOMETRY
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Evidence, Status, Verdict
@@ -53,13 +54,12 @@ class Standing(_State):
     evidence: list[Evidence]
 
     @classmethod
-    def of(cls, verdict: Verdict, earlier: "Standing | None") -> Self:
+    def of(cls, verdict: Verdict, earlier: "Standing | None", *, too_few_rows: bool) -> Self:
         degraded = verdict.status == "degraded"
         if verdict.status == "inconclusive" and earlier:
             degraded = earlier.degraded
-        return cls(
-            status=verdict.status, degraded=degraded, moved=verdict.moved, evidence=verdict.evidence
-        )
+        moved = verdict.moved or bool(too_few_rows and earlier and earlier.moved)
+        return cls(status=verdict.status, degraded=degraded, moved=moved, evidence=verdict.evidence)
 
 
 class Series(_State):
@@ -74,7 +74,7 @@ class Series(_State):
 
     def with_batch(self, result: ScoreResult, now: float) -> Self:
         """The state after `result`, but for its scores."""
-        verdict = result.verdict
+        verdict, too_few_rows = result.verdict, result.batch.rows < FEWEST_ROWS_FOR_GEOMETRY
         collapsed = any(notice.code == "collapsed" for notice in result.warnings)
         happened = {
             "collapsed": collapsed or bool(verdict and verdict.collapsed),
@@ -89,8 +89,9 @@ class Series(_State):
                 "last_scored": now,
                 "batch": result.batch,
                 "batches": self.batches + 1,
-                "collapsed": happened["collapsed"],
-                "standing": verdict and Standing.of(verdict, self.standing),
+                "collapsed": happened["collapsed"] or (too_few_rows and self.collapsed),
+                "standing": verdict
+                and Standing.of(verdict, self.standing, too_few_rows=too_few_rows),
                 "verdicts": verdicts,
                 "last_events": self.last_events
                 | {name: now for name in happened if happened[name]},

@@ -17,12 +17,15 @@ from embedgauge.scores.strata import Strata, shuffled
 
 Points = NDArray[np.float32]
 
-# The least that counts as a move: of class centres, squared and as a share of the total variance,
-# and of the vectors' length, as a factor.
+# The least that counts as a move: of class centres, squared and as a share of the total variance or
+# of the variance between them; and of the vectors' length, as a factor.
 _SMALLEST_SHIFT = 0.1
+_SMALLEST_SHIFT_BETWEEN = 0.3
 _SMALLEST_RESCALE = 1.1
 # Collapse is a gap between rows of less than this share of the baseline's.
 _COLLAPSED_GAP = 0.1
+# Where more of its own pairs are that close, a healthy batch could look collapsed by chance.
+_MOST_REPEATS = 0.15
 _LANDMARKS = 2048
 _BASELINE_PROBES = 1024
 _BATCH_PROBES = 64
@@ -35,7 +38,7 @@ _USUAL_STRAYS = 0.2
 class Extent:
     """A baseline's distances, none squared. Medians and quantiles keep outliers from counting."""
 
-    # Between two rows of one class, and between any two rows.
+    # Between two rows of one class, or 0 if that can show no collapse; and between any two rows.
     class_gap: float
     gap: float
     # How far from the nearest landmark nearly all rows are.
@@ -48,12 +51,15 @@ class Extent:
     def of(cls, baseline: Strata, device: torch.device) -> "Extent":
         points = baseline.points
         kin = np.flatnonzero(np.diff(baseline.classes) == 0)
-        gap = _typical_gap(points)
+        gaps = _random_gaps(points)
+        gap = float(np.median(gaps))
+        class_gap = float(np.median(_distances(points[kin], points[kin + 1]))) if len(kin) else gap
+        repeats_itself = np.mean(gaps <= _COLLAPSED_GAP * class_gap) > _MOST_REPEATS
         probes = points[shuffled(len(points))[:_BASELINE_PROBES]]
         nearest = _nearest_landmark(probes, points, device, skip_copies=True)
         shortest, length, longest = np.quantile(_lengths(points), [0.01, 0.5, 0.99]).tolist()
         return cls(
-            class_gap=_median_distance(points[kin], points[kin + 1]) if len(kin) else gap,
+            class_gap=0.0 if repeats_itself else class_gap,
             gap=gap,
             reach=float(np.quantile(np.nan_to_num(nearest, posinf=0), 0.99)),
             shortest=shortest,
@@ -65,7 +71,7 @@ class Extent:
 def has_collapsed(points: Points, extent: Extent) -> bool:
     """The gaps must shrink against the vectors' length too: scaling down is only a move."""
     scale = min(1.0, float(np.median(_lengths(points))) / extent.length) if extent.length else 1.0
-    gap = _typical_gap(points)
+    gap = float(np.median(_random_gaps(points)))
     return gap <= _COLLAPSED_GAP * extent.class_gap * scale and extent.class_gap > 0
 
 
@@ -130,7 +136,8 @@ def _centres_differ(batch: Strata, baseline: Strata, reach: float, device: torch
     growth = now_scatter.sum() / expected if (expected := (n - 1) @ within) else 1.0
     noises = weights * within * (max(growth, 1) / n + 1 / m)
     noise = noises.sum()
-    if shift - noise <= _SMALLEST_SHIFT * (between + weights @ within):
+    total = between + weights @ within
+    if shift - noise <= min(_SMALLEST_SHIFT * total, _SMALLEST_SHIFT_BETWEEN * between):
         return False
     if not noise:
         return True
@@ -175,13 +182,13 @@ def _nearest_landmark(
     return distances.amin(dim=1).numpy(force=True)
 
 
-def _typical_gap(points: Points) -> float:
+def _random_gaps(points: Points) -> Floats:
     rows = shuffled(len(points))[: _GAP_PAIRS + 1]
-    return _median_distance(points[rows[:-1]], points[rows[1:]])
+    return _distances(points[rows[:-1]], points[rows[1:]])
 
 
-def _median_distance(these: Points, those: Points) -> float:
-    return float(np.median(_lengths(np.subtract(these, those, dtype=np.float64))))
+def _distances(these: Points, those: Points) -> Floats:
+    return _lengths(np.subtract(these, those, dtype=np.float64))
 
 
 def _lengths(points: Points | Floats) -> Floats:

@@ -43,6 +43,8 @@ def default_workers(cores: int) -> int:
 
 
 def share_out(cores: int, workers: int) -> list[int]:
-    """Each worker's threads."""
+    """Each worker's threads, and no more than the operator's OMP_NUM_THREADS."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    most = int(asked) if asked.isdecimal() else cores
     each, spare = divmod(cores, workers)
-    return [max(1, each + (index < spare)) for index in range(workers)]
+    return [max(1, min(each + (index < spare), most)) for index in range(workers)]
