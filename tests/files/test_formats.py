@@ -194,3 +194,18 @@ def test_a_spooled_file_may_be_past_the_limit(tmp_path, name):
 def test_arrays_stay_in_step_over_many_pieces(tmp_path, monkeypatch, name):
     monkeypatch.setattr("embedgauge.files.arrays.PIECE_VALUES", 50)
     assert_clean(read_batch(saved.save(tmp_path, name)))
+
+
+def test_no_damaged_byte_of_a_parquet_footer_ends_the_process(tmp_path):
+    path = tmp_path / "a.parquet"
+    parquet.write_table(pa.table({"embedding": [[1.0, 2.0]] * 2}), path, store_schema=False)
+    sound, refused = path.read_bytes(), 0
+    footer = int.from_bytes(sound[-8:-4], "little")
+    for position in range(len(sound) - 8 - footer, len(sound) - 8):
+        for byte in (0, 2, 4):
+            path.write_bytes(sound[:position] + bytes([byte]) + sound[position + 1 :])
+            try:
+                assert read_batch(path).dimensions == 2
+            except EmbedgaugeError:
+                refused += 1
+    assert refused > footer

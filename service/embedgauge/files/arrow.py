@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import ipc, parquet
 
-from embedgauge.errors import EmbedgaugeError, TooLargeError
+from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.table import (
     PIECE_VALUES,
     SAMPLE_ROWS,
@@ -26,24 +25,32 @@ _MOST_PIECE_ROWS = 1024
 
 
 def open_parquet(path: Path) -> Table:
-    with _damage_reported("Parquet"), parquet.ParquetFile(path) as file:
-        first = next(file.iter_batches(min(SAMPLE_ROWS, _piece_rows(file.metadata))), None)
-        sample = _sample(file.schema_arrow, first)
+    with _parquet_file(path) as file:
+        rows = _piece_rows(file)
+        sample = _sample(file.schema_arrow, next(file.iter_batches(min(SAMPLE_ROWS, rows)), None))
         sample |= {name: list(ids[:SAMPLE_ROWS]) for name, ids in _named_ranges(file).items()}
         lengths = dict.fromkeys(sample, file.metadata.num_rows)
-    return Table(sample, partial(_read_parquet, path), lengths)
+    return Table(sample, partial(_read_parquet, path, rows), lengths)
 
 
-def _read_parquet(path: Path, names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[parquet.ParquetFile]:
     with (
         _damage_reported("Parquet"),
         parquet.ParquetFile(
             path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         ) as file,
     ):
+        yield file
+
+
+def _read_parquet(
+    path: Path, rows: int, names: Sequence[str], _: Collection[str]
+) -> Iterator[Piece]:
+    with _parquet_file(path) as file:
         ranges, start = _named_ranges(file), 0
         stored = [name for name in names if name not in ranges]
-        for batch in file.iter_batches(_piece_rows(file.metadata), columns=stored):
+        for batch in file.iter_batches(rows, columns=stored):
             counted = {name: list(ids[start : start + len(batch)]) for name, ids in ranges.items()}
             yield Piece({**counted, **_to_piece(batch, stored).columns})
             start += len(batch)
@@ -64,15 +71,11 @@ def _named_ranges(file: parquet.ParquetFile) -> dict[str, range]:
     return {}
 
 
-def _piece_rows(metadata: Any) -> int:
-    """Sized from the footer, since a tiny file can unpack into very long rows."""
-    widest = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        values = sum(group.column(column).num_values for column in range(group.num_columns))
-        widest = max(widest, values // max(group.num_rows, 1))
-    if widest > PIECE_VALUES:
-        raise TooLargeError(f"a row holds {widest:,} values and the limit is {PIECE_VALUES:,}")
-    return min(PIECE_VALUES // widest, _MOST_PIECE_ROWS)
+def _piece_rows(file: parquet.ParquetFile) -> int:
+    """Sized from the first row. Asking a damaged footer for its columns' sizes aborts Arrow."""
+    first = next(file.iter_batches(1), None)
+    row_bytes: int = first.nbytes if first else 0
+    return max(1, min(4 * PIECE_VALUES // (row_bytes + 1), _MOST_PIECE_ROWS))
 
 
 def open_arrow(path: Path) -> Table:

@@ -78,7 +78,7 @@ def _parse_plain(
 ) -> Piece | None:
     """The block as Arrow reads it, where that is one row a line and surely what Python reads."""
     data = block.encode()
-    if len(numeric) < 8 or block[0] == "\ufeff" or not _has_plain_quotes(data, dialect.delimiter):
+    if len(numeric) < 8 or "\ufeff" in block or not _has_plain_quotes(data, dialect.delimiter):
         return None
     try:
         table = arrow_csv.read_csv(
