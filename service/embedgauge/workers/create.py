@@ -14,9 +14,7 @@ def create_pool(config: PoolConfig, find_baseline: BaselineFinder) -> Pool:
     if config.ray is None:
         return Dispatcher(LocalTransport(config), find_baseline)
     if find_spec("ray") is None:
-        raise DeviceError(
-            "--ray needs Ray; install embedgauge with its extra `ray`"
-        )
+        raise DeviceError("--ray needs Ray; install embedgauge with its extra `ray`")
     from embedgauge.workers.cluster import RayTransport
 
     return Dispatcher(RayTransport(config, config.ray), find_baseline)
