@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCHEMAS := tests/deploy/node_modules/.package-lock.json
 
-.PHONY: serve test test-cluster lint openapi dashboards benchmark soak gpu-check
+.PHONY: serve test test-cluster test-oldest lint openapi dashboards benchmark soak gpu-check
 
 # More flags go in ARGS, or in EMBEDGAUGE_ variables.
 serve: $(VENV)/.base
@@ -17,6 +17,13 @@ test: $(VENV)/.dev $(if $(shell command -v npm),$(SCHEMAS))
 # A starting Ray cluster reaches outside the machine, so it gets a network of its own.
 test-cluster: $(VENV)/.ray
 	tests/cluster/offline $(BIN)/python -m pytest tests/cluster/test_*.py $(ARGS)
+
+# The same tests on the oldest release of each dependency that pyproject.toml admits.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > build/oldest/floors.txt
+	build/oldest/bin/python -m pip install --quiet --constraint build/oldest/floors.txt --editable '.[dev]'
+	build/oldest/bin/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -17,20 +17,22 @@ from tests.support.deploy import ROOT, program, run
 PACKAGE = ROOT / "service/embedgauge"
 
 
-def needed(requirements, extras=()):
+def needed(requirements, seen, extras=()):
     """The installed distributions that `requirements` bring, directly or not."""
     for requirement in map(Requirement, requirements):
         marker = requirement.marker
-        if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+        applies = not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))
+        if applies and requirement not in seen:  # distributions may require each other
+            seen.add(requirement)
             found = distribution(requirement.name)
             yield found
-            yield from needed(found.requires or [], requirement.extras)
+            yield from needed(found.requires or [], seen, requirement.extras)
 
 
 def lend_dependencies(site_packages):
     """Links the declared dependencies and no others, which saves downloading torch again."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    for found in {found.name: found for found in needed(project["dependencies"])}.values():
+    for found in needed(project["dependencies"], seen=set()):
         for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
             if not (site_packages / name).exists():
                 (site_packages / name).symlink_to(found.locate_file(name))

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import ipc, parquet
 
@@ -136,7 +137,7 @@ def _to_cells(column: pa.Array) -> Cells:
         values = values.flatten()
     is_number = pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
     if is_number and len(values) and not values.null_count:
-        return values.to_tensor().to_numpy().reshape(shape)  # type: ignore[no-any-return]
+        return np.from_dlpack(values).reshape(shape)  # `to_numpy` would import pandas, slowly
     return column.to_pylist()  # type: ignore[no-any-return]
 
 
