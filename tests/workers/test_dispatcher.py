@@ -280,13 +280,16 @@ async def test_a_lost_worker_fails_only_its_own_job(rig, harm, reason):
 
 
 @on_the_loop
-async def test_a_worker_that_died_idle_fails_no_job(rig):
+async def test_workers_that_died_idle_fail_no_job(rig):
+    """The job meets one, and then the other before its death is known."""
     for worker in await rig.at_rest():
         worker.suspend()
     job = rig.submit()
-    (_,) = await until(lambda: [w for w in rig.pool.status().workers if w.busy])
-    for worker in workers_of(os.getpid()):
-        worker.kill()
+    for _ in range(2):
+        (slot,) = await until(lambda: [s for s in rig.pool._roster.slots if s.status().busy])
+        doomed = slot.worker
+        doomed._link.kill()
+        await until(lambda doomed=doomed: doomed.fate)
     assert_right(await job, SMALL)
 
 

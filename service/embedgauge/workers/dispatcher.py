@@ -69,7 +69,7 @@ class Dispatcher:
             assert spread is not None
             return await spread.next_share()
 
-        worker = await self._roster.lease(first=again)
+        worker = await (self._roster.lease_after_loss() if again else self._roster.lease())
         try:
             ready = len(self._roster.ready_workers())
             task = RunJob(replace(job, body=b""), PickleBuffer(job.body), ready)

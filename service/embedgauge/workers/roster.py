@@ -12,6 +12,7 @@ from embedgauge.workers.worker import Worker
 # After a loan is called in, one worker stays free until jobs have stopped coming for this long.
 # Otherwise each small batch would first have to stop a share that had barely begun.
 _RESERVE_SECONDS = 2
+_POLL_SECONDS = 0.02
 
 Line = deque[asyncio.Future[Worker]]
 
@@ -42,6 +43,20 @@ class Roster:
         if recall or now < self._reserved_until:
             self._reserved_until = now + _RESERVE_SECONDS
         return await self._wait(self._jobs, first=first)
+
+    async def lease_after_loss(self) -> Worker:
+        """The first worker that proves to be alive: whatever took one may have taken others."""
+        lost_at = time.monotonic()
+        while True:
+            worker = await self.lease(first=True)
+            try:
+                while not worker.fate and worker.heard_at < lost_at:
+                    await asyncio.sleep(_POLL_SECONDS)
+            except asyncio.CancelledError:
+                self._free(worker)
+                raise
+            if not worker.fate:
+                return worker
 
     async def borrow(self) -> Worker:
         """A worker that no job wants. The calling task is cancelled when one does."""
