@@ -38,6 +38,12 @@ def runs_compiled(tensor: torch.Tensor) -> bool:
     return tensor.device.type in COMPILED_ON
 
 
+def address(tensor: torch.Tensor) -> int:
+    """For a compiled kernel, which knows no strides."""
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """On the CPU a view of the array, which must not be written to; on a GPU one pinned copy."""
     # from_dlpack, unlike from_numpy, takes read-only arrays (memory maps, Ray's) in silence.

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from llvmlite import ir
 
 INDEX, POINTER = ir.IntType(64), ir.PointerType()
 REALS = {32: ir.FloatType(), 64: ir.DoubleType()}
+_VECTOR_BITS = 512 if llvm.get_host_cpu_features().get("avx512f") else 256
 _LLVM_LOCK = threading.Lock()
 
 
@@ -38,6 +39,29 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
             variable = self.alloca(initial.type)
         self.store(initial, variable)
         return variable
+
+    def intrinsic(self, name: str, *vectors: Any, fastmath: Sequence[str] = ()) -> Any:
+        """One of LLVM's functions that take and give vectors of one type."""
+        kind = vectors[0].type
+        name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+        signature = ir.FunctionType(kind, [kind] * len(vectors))
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, vectors, fastmath=fastmath)
+
+    def spread(self, scalar: Any, lanes: int) -> Any:
+        return self._pick(self.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * lanes)
+
+    def across_lanes(self, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
+        """Combines the vector's halves until one lane is left."""
+        while half := vector.type.count // 2:
+            vector = combine(*(self._pick(vector, range(at, at + half)) for at in (0, half)))
+        return vector
+
+    def strips(self, start: Any, stop: Any, bits: int) -> list[tuple[Any, Any, int]]:
+        """(start, stop, lanes) of the elements that fill whole vectors, then of the rest."""
+        lanes = _VECTOR_BITS // bits
+        rest = self.sub(stop, self.urem(self.sub(stop, start), INDEX(lanes)))
+        return [(start, rest, lanes), (rest, stop, 1)]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Any]) -> Iterator[None]:
@@ -75,3 +99,7 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
             compiled: Any = self._prototype(engine.get_function_address("run"))
         compiled.engine = engine  # which owns the machine code
         return compiled  # type: ignore[no-any-return]
+
+    def _pick(self, vector: Any, lanes: Sequence[int]) -> Any:
+        picks = ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
+        return self.shuffle_vector(vector, vector, picks)

@@ -6,7 +6,7 @@ as much as the product. A kernel is compiled on first use.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +15,6 @@ from embedgauge.scores.jit import INDEX, POINTER, REALS, Program
 from embedgauge.scores.steps import Operand, Step
 
 _DOUBLE = REALS[64]
-_VECTOR_BITS = 256
 
 
 @cache
@@ -36,21 +35,18 @@ class _Writer:
         self._arrays = {
             slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
-        width, lanes = code.sub(right, left), _VECTOR_BITS // bits
-        rest = code.sub(right, code.urem(width, INDEX(lanes)))
+        width, strips = code.sub(right, left), code.strips(left, right, bits)
         with code.loop(top, bottom) as row:
             offset = code.sub(code.mul(code.sub(row, top), width), left)
             products = code.place(product, offset, self._real)
-            self._fold_row(products, row, left, rest, lanes)
-            self._fold_row(products, row, rest, right, 1)
+            for strip in strips:
+                self._fold_row(products, row, *strip)
 
     def _fold_row(self, products: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
         code = self._code
         totals = [code.variable(self._neutral(step, lanes)) for step in self._steps]
         of_row = {
-            operand.rows: self._spread(
-                code.read(self._arrays[operand.rows], row, self._real), lanes
-            )
+            operand.rows: code.spread(code.read(self._arrays[operand.rows], row, self._real), lanes)
             for step in self._steps
             for operand in step.operands
         }
@@ -77,9 +73,8 @@ class _Writer:
                 if self._mirrored:
                     self._update(step, column, value)
         for step, total in zip(self._steps, totals, strict=True):
-            found = code.load(total)
-            for lane in range(lanes):
-                self._update(step, row, code.shuffle_vector(found, found, _picks([lane])))
+            found = code.across_lanes(partial(self._combine, step), code.load(total))
+            self._update(step, row, found)
 
     def _prepare(self, step: Step, value: Any) -> Any:
         if step.operation in ("max", "max_negated"):
@@ -92,11 +87,7 @@ class _Writer:
         if step.is_sum:
             return self._code.fadd(these, those)
         # A comparison and a choice would become a masked store, which is slow on AMD's cores.
-        name = f"llvm.maxnum.v{these.type.count}f{self._bits}"
-        signature = ir.FunctionType(these.type, [these.type] * 2)
-        module = self._code.module
-        larger = module.globals.get(name) or ir.Function(module, signature, name)
-        return self._code.call(larger, [these, those], fastmath=["nnan", "nsz"])
+        return self._code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
 
     def _neutral(self, step: Step, lanes: int) -> Any:
         kind, value = (_DOUBLE, 0.0) if step.is_sum else (self._real, -math.inf)
@@ -123,11 +114,3 @@ class _Writer:
             power = code.fadd(scaled, series.pop(), flags=["contract"])
         exponent = code.shl(code.bitcast(rounded, integers), integers([mantissa_bits] * lanes))
         return code.bitcast(code.add(code.bitcast(power, integers), exponent), x.type)
-
-    def _spread(self, scalar: Any, lanes: int) -> Any:
-        single = self._code.bitcast(scalar, ir.VectorType(scalar.type, 1))
-        return self._code.shuffle_vector(single, single, _picks([0] * lanes))
-
-
-def _picks(lanes: list[int]) -> Any:
-    return ir.VectorType(ir.IntType(32), len(lanes))(lanes)

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
+from embedgauge.scores import row_sums
 from embedgauge.scores.devices import upload
 from embedgauge.scores.lanes import over_rows
 
@@ -36,8 +37,7 @@ class Vectors:
     def __init__(self, array: NDArray[np.float32], normalize: bool, device: torch.device) -> None:
         self.raw = upload(array.reshape(-1, array.shape[-1]), device)
         self.normalize = normalize
-        measured = over_rows(lambda rows: self.raw[rows].double().norm(dim=1), self.raw)
-        self._raw_lengths = torch.cat(measured)
+        self._raw_lengths = row_sums.lengths(self.raw)
         lengths = self._raw_lengths.numpy(force=True)
         self.lengths: Floats = np.sign(lengths) if normalize else lengths
 
@@ -53,13 +53,10 @@ class Vectors:
 
     def hashes(self) -> Integers:
         multipliers = upload(_odd_numbers(self.raw.shape[1]), self.raw.device)
-
-        def of(rows: slice) -> torch.Tensor:
-            # Adding zero turns -0.0 into 0.0. Integer sums are exact in any order, unlike floats'.
-            bits = (self.rounded(rows) + 0.0).view(torch.int32)
-            return bits.long().mul_(multipliers).sum(dim=1)
-
-        return torch.cat(over_rows(of, self.raw)).numpy(force=True)
+        if not self.normalize:
+            return row_sums.hashes(self.raw, multipliers).numpy(force=True)
+        chunks = over_rows(lambda rows: row_sums.hashes(self.rounded(rows), multipliers), self.raw)
+        return torch.cat(chunks).numpy(force=True)
 
 
 class Layout:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from embedgauge.scores.devices import allocate, row_chunks, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Running, Stage
 from embedgauge.scores.layout import Integers, Kin
+from embedgauge.scores.row_sums import root_sums
 from embedgauge.scores.sorting import count_at_most, sort_rows
 from embedgauge.scores.space import Closeness
 
@@ -54,7 +55,7 @@ class _Panel:
         self._anchors = upload(stage.anchors, device)
         self._classes = upload(layout.classes.astype(np.int32), device)
         self._class_sizes = upload(layout.class_sizes, device)
-        self._class_lasts = upload(layout.class_ends - 1, device)
+        self._class_ends = upload(layout.class_ends, device)
         self._partitions = torch.arange(layout.partitions, device=device)
         has_twins = (layout.twin != np.arange(layout.size)).any()
         self._twin = upload(layout.twin, device) if has_twins else None
@@ -88,9 +89,7 @@ class _Panel:
 
     def _measure_classes(self, rows: slice, squares: torch.Tensor) -> None:
         own_class = self._classes[self._anchors[rows], None].long()
-        running = squares.sqrt().double().cumsum_(dim=1)
-        totals = running.gather(1, self._class_lasts.expand(len(running), -1))
-        sums = totals.diff(dim=1, prepend=torch.zeros_like(totals[:, :1]))
+        sums = root_sums(squares, self._class_ends)
         self.result[rows, Column.OWN_CLASS_DISTANCE_SUM] = sums.gather(1, own_class)[:, 0]
         means = sums.div_(self._class_sizes).scatter_(1, own_class, torch.inf)
         self.result[rows, Column.NEAREST_CLASS_DISTANCE] = means.amin(dim=1)

@@ -1,12 +1,8 @@
 """Sorting, selecting and counting within rows, each in the fastest way for its device."""
 
-from functools import cache
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from embedgauge.scores.devices import runs_compiled
+from embedgauge.scores.devices import address, runs_compiled
 
 
 def sort_rows(matrix: torch.Tensor) -> torch.Tensor:
@@ -30,32 +26,29 @@ def keep_largest(kept: torch.Tensor, values: torch.Tensor, axis: int) -> None:
     from embedgauge.scores.sorting_kernels import compile_selection
 
     select = compile_selection(8 * values.element_size(), axis)
-    select(_address(values), _address(kept), *values.shape, count)
+    select(address(values), address(kept), *values.shape, count)
 
 
 def count_at_most(keys: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
     """How many of its row's keys are at most each mark. Both are natural numbers; marks ascend."""
     if not runs_compiled(keys):
         return torch.searchsorted(keys.sort(dim=1).values, marks.contiguous(), right=True)
-    from embedgauge.scores.sorting_kernels import compile_histogram
+    from embedgauge.scores.sorting_kernels import FANOUT, compile_histogram
 
-    rows, count = marks.shape
-    depth = count.bit_length()
-    trees = keys.new_full((rows, 1 << depth), torch.iinfo(keys.dtype).max)
-    trees.numpy()[:, _nodes_in_order(depth)[:count]] = marks.numpy()
-    bins = torch.zeros_like(trees, dtype=torch.int32)
-    tally = compile_histogram(8 * keys.element_size(), depth)
-    tally(_address(keys), _address(trees), _address(bins), *keys.shape)
+    count = marks.shape[1]
+    # The marks end in one that no key exceeds, so no search runs off a level's end.
+    levels = [_padded(marks, FANOUT - count % FANOUT)]
+    while levels[0].shape[1] > FANOUT:
+        greatest = levels[0][:, FANOUT - 1 :: FANOUT]
+        levels.insert(0, _padded(greatest, -greatest.shape[1] % FANOUT))
+    bins = torch.zeros_like(levels[-1], dtype=torch.int32)
+    tree = torch.tensor([(address(level), level.shape[1]) for level in levels], device=keys.device)
+    tally = compile_histogram(8 * keys.element_size(), len(levels))
+    tally(address(keys), address(tree), address(bins), *keys.shape)
     return bins[:, :count].cumsum(dim=1)
 
 
-@cache
-def _nodes_in_order(depth: int) -> NDArray[np.int64]:
-    """A full search tree's nodes, from its least mark to its greatest."""
-    places = np.arange(1, 1 << depth)
-    return (places + (1 << depth)) // (2 * (places & -places))
-
-
-def _address(matrix: torch.Tensor) -> int:
-    assert matrix.is_contiguous()
-    return matrix.data_ptr()
+def _padded(marks: torch.Tensor, extra: int) -> torch.Tensor:
+    # torch's own pad takes its value as a float, which cannot hold the largest int64.
+    padding = marks.new_full((len(marks), extra), torch.iinfo(marks.dtype).max)
+    return torch.cat([marks, padding], dim=1)

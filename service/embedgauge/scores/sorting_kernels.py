@@ -6,45 +6,39 @@ from typing import Any
 
 from llvmlite import ir
 
-from embedgauge.scores.jit import INDEX, REALS, Program
+from embedgauge.scores.jit import INDEX, POINTER, REALS, Program
 
 _COUNT = ir.IntType(32)
-# Each step of a search waits for the one before, so several searches take turns.
-_SEARCHES_AT_ONCE = 8
+FANOUT = 16
 
 
 @cache
 def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
-    """(keys, trees, bins, rows, columns): counts each key in the bin of the marks below it.
+    """(keys, tree, bins, rows, columns): counts each key in the bin of the marks below it.
 
-    A row has 2^depth bins, and its marks form a search tree of that size: the root is at 1, and
-    the children of n at 2n and 2n + 1. No key or mark is negative.
+    A row's marks form a search tree whose nodes are compared in one instruction. `tree` lists
+    the address and width of each level's matrix, the root's first. The last level holds the
+    marks and is as wide as `bins`; any other holds the greatest mark of each node below it.
     """
     code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
-    all_keys, trees, all_bins, rows, columns = code.function.args
-    size = INDEX(1 << depth)
-    rest = code.sub(columns, code.urem(columns, INDEX(_SEARCHES_AT_ONCE)))
+    all_keys, tree, all_bins, rows, columns = code.function.args
+    sizes = [code.read(tree, INDEX(2 * level + 1), INDEX) for level in range(depth)]
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
-        tree = code.place(trees, code.mul(row, size), kind)
-        # A search ends at a leaf, and the leaves are numbered from `size`.
-        bins = code.place(all_bins, code.mul(code.sub(row, INDEX(1)), size), _COUNT)
-        for start, stop, group in ((INDEX(0), rest, _SEARCHES_AT_ONCE), (rest, columns, 1)):
-            with code.loop(start, stop, group) as column:
-                sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
-                nodes = [INDEX(1)] * group
-                for _ in range(depth):
-                    nodes = [
-                        _descend(code, tree, *pair) for pair in zip(nodes, sought, strict=True)
-                    ]
-                for leaf in nodes:
-                    code.write(bins, leaf, code.add(code.read(bins, leaf, _COUNT), _COUNT(1)))
+        levels = [
+            code.place(code.read(tree, INDEX(2 * level), POINTER), code.mul(row, size), kind)
+            for level, size in enumerate(sizes)
+        ]
+        bins = code.place(all_bins, code.mul(row, sizes[-1]), _COUNT)
+        with code.loop(INDEX(0), columns) as column:
+            key, place = code.spread(code.read(keys, column, kind), FANOUT), INDEX(0)
+            for level in levels:
+                node = code.mul(place, INDEX(FANOUT))
+                below = code.icmp_signed("<", code.read(level, node, key.type), key)
+                flags = code.zext(code.bitcast(below, ir.IntType(FANOUT)), INDEX)
+                place = code.add(node, code.ctpop(flags))
+            code.write(bins, place, code.add(code.read(bins, place, _COUNT), _COUNT(1)))
     return code.compile()
-
-
-def _descend(code: Program, tree: Any, node: Any, key: Any) -> Any:
-    is_above = code.icmp_unsigned("<", code.read(tree, node, key.type), key)
-    return code.add(code.add(node, node), code.zext(is_above, INDEX))
 
 
 @cache

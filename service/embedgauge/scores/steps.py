@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 Operation = Literal["max", "max_negated", "sum", "sum_exp2"]
+Summand = Literal["square", "root", "weighted_bits"]
 
 
 class Operand(NamedTuple):
