@@ -6,10 +6,10 @@ from embedgauge.scores.sorting import count_at_most, keep_largest
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-@pytest.mark.parametrize("count", [1, 2, 7, 8, 9, 300])
+@pytest.mark.parametrize("count", [1, 2, 15, 16, 17, 255, 256, 300, 4096])
 def test_counts_include_ties_and_the_extremes(device, dtype, count):
     random, most = np.random.default_rng(count), np.iinfo(dtype).max
-    pool = np.array([0, most, *random.integers(0, most, 20)], dtype)
+    pool = np.array([0, most, *random.integers(0, most, 20 + count // 4)], dtype)
     for width in (1, 8, 61):
         keys, marks = random.choice(pool, (5, width)), np.sort(random.choice(pool, (5, count)))
         found = count_at_most(*(torch.as_tensor(each, device=device) for each in (keys, marks)))

@@ -73,8 +73,8 @@ def exact_products(device: torch.device) -> Iterator[None]:
         yield
 
 
-def row_chunks(matrix: torch.Tensor, at_least: int = 1) -> list[slice]:
-    """Slices of rows small enough that a float64 copy of one stays in cache."""
+def row_chunks(matrix: torch.Tensor, at_least: int = 1, on_cpu: int = 1 << 17) -> list[slice]:
+    """Slices of rows, by default small enough that a float64 copy of one stays in cache."""
     rows, width = matrix.shape
-    step = max(at_least, (1 << 17 if matrix.is_cpu else 1 << 24) // width)
+    step = max(at_least, (on_cpu if matrix.is_cpu else 1 << 24) // width)
     return [slice(start, start + step) for start in range(0, rows, step)]

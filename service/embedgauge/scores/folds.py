@@ -125,6 +125,8 @@ class Extremes(Fold):
         return Running(add_many, lambda: best.sort(dim=1, descending=True).values)
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
+        if self.count == 1:
+            return np.asarray(np.max(shares, axis=0))
         return np.sort(np.hstack(shares), axis=1)[:, : -self.count - 1 : -1]
 
 

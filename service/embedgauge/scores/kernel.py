@@ -31,20 +31,20 @@ class _Writer:
     def __init__(self, code: Program, steps: tuple[Step, ...], bits: int, mirrored: bool) -> None:
         self._code, self._steps, self._bits, self._mirrored = code, steps, bits, mirrored
         self._real = REALS[bits]
-        table, product, top, bottom, left, right = code.function.args
+        table, self._products, top, bottom, left, right = code.function.args
         self._arrays = {
             slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
         width, strips = code.sub(right, left), code.strips(left, right, bits)
         with code.loop(top, bottom) as row:
             offset = code.sub(code.mul(code.sub(row, top), width), left)
-            products = code.place(product, offset, self._real)
             for strip in strips:
-                self._fold_row(products, row, *strip)
+                self._fold_row(offset, row, *strip)
 
-    def _fold_row(self, products: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
+    def _fold_row(self, offset: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
         code = self._code
-        totals = [code.variable(self._neutral(step, lanes)) for step in self._steps]
+        folds = [step for step in self._steps if step.operation != "store"]
+        totals = {step: code.variable(self._neutral(step, lanes)) for step in folds}
         of_row = {
             operand.rows: code.spread(code.read(self._arrays[operand.rows], row, self._real), lanes)
             for step in self._steps
@@ -60,11 +60,15 @@ class _Writer:
             def of_column(operand: Operand) -> Any:
                 return code.read(self._arrays[operand.columns], column, product.type)
 
-            product = code.read(products, column, ir.VectorType(self._real, lanes))
-            for step, total in zip(self._steps, totals, strict=True):
+            pair = code.add(offset, column)
+            product = code.read(self._products, pair, ir.VectorType(self._real, lanes))
+            for step in self._steps:
                 value = apply(product, code.fadd, step.shift) if step.shift else product
                 value = apply(value, code.fmul, step.gain) if step.gain else value
-                value = self._prepare(step, value)
+                if step.operation == "store":
+                    code.write(self._arrays[step.state], pair, value)
+                    continue
+                value, total = self._prepare(step, value), totals[step]
                 for groups, relation in ((step.unless_same, "=="), (step.unless_other, "!=")):
                     if groups:
                         skip = code.fcmp_ordered(relation, of_row[groups.rows], of_column(groups))
@@ -72,7 +76,7 @@ class _Writer:
                 code.store(self._combine(step, code.load(total), value), total)
                 if self._mirrored:
                     self._update(step, column, value)
-        for step, total in zip(self._steps, totals, strict=True):
+        for step, total in totals.items():
             found = code.across_lanes(partial(self._combine, step), code.load(total))
             self._update(step, row, found)
 

@@ -15,6 +15,9 @@ from embedgauge.scores.row_sums import root_sums
 from embedgauge.scores.sorting import count_at_most, sort_rows
 from embedgauge.scores.space import Closeness
 
+# A chunk costs some forty small torch calls, which outweigh the cache misses of a large one.
+_PAIRS_AT_ONCE = 1 << 20
+
 
 class Column(IntEnum):
     """The result's columns. Positives are peers here: an anchor's own row is left out."""
@@ -68,7 +71,7 @@ class _Panel:
         torch.mul(patch.values, -2, out=squares[:, patch.tile.columns])
         if patch.tile.columns.stop == size:
             anchors = range(patch.tile.rows.start, patch.tile.rows.stop)
-            for chunk in row_chunks(squares, at_least=8):
+            for chunk in row_chunks(squares, at_least=8, on_cpu=_PAIRS_AT_ONCE):
                 self._reduce(slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
 
     def _reduce(self, rows: slice, squares: torch.Tensor) -> None:

@@ -61,6 +61,8 @@ class _Recipe(NamedTuple):
 
     kernel: Callable[..., None] | None
     in_torch: dict[Quantity, list[Fold]]
+    # The first of those quantities, where the kernel leaves its values behind.
+    stored: Quantity | None = None
 
 
 class Reducer:
@@ -77,7 +79,7 @@ class Reducer:
         kind = tile.closest, tile.farthest, tile.mirrored
         if kind not in self._recipes:
             self._recipes[kind] = self._recipe(tile)
-        kernel, in_torch = self._recipes[kind]
+        kernel, in_torch, stored = self._recipes[kind]
         product, values, scratch = self._buffers[:, : height * width].view(3, height, width)
         torch.mm(operands.queries[tile.rows], operands.gallery[tile.columns].T, out=product)
         if kernel:
@@ -85,7 +87,9 @@ class Reducer:
             kernel(product.data_ptr(), rows.start, rows.stop, columns.start, columns.stop)
         masks: dict[Among, torch.Tensor | None] = {}
         for quantity, folds in in_torch.items():
-            found = self._evaluate(tile, quantity, product, values)
+            found = (
+                values if quantity == stored else self._evaluate(tile, quantity, product, values)
+            )
             for fold in folds:
                 if fold.among not in masks:
                     masks[fold.among] = self._mask(tile, fold.among, product)
@@ -113,9 +117,13 @@ class Reducer:
             return _Recipe(None, in_torch)
         from embedgauge.scores.kernel import compile_kernel
 
+        if stored := next(iter(in_torch), None):
+            form = operands.shifts[stored], operands.gains[stored]
+            steps.append(Step("store", len(arrays), *form, None, None))
+            arrays.append(self._buffers[1])
         kernel = compile_kernel(tuple(steps), 8 * operands.gallery.element_size(), tile.mirrored)
         table = (ctypes.c_void_p * len(arrays))(*(array.data_ptr() for array in arrays))
-        return _Recipe(partial(kernel, table), in_torch)
+        return _Recipe(partial(kernel, table), in_torch, stored)
 
     def _evaluate(
         self, tile: Tile, quantity: Quantity, product: torch.Tensor, out: torch.Tensor

@@ -10,6 +10,8 @@ from embedgauge.scores.jit import INDEX, POINTER, REALS, Program
 
 _COUNT = ir.IntType(32)
 FANOUT = 16
+# Each step of a search waits for the one before, so several searches take turns.
+_SEARCHES_AT_ONCE = 8
 
 
 @cache
@@ -23,6 +25,7 @@ def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
     code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
     all_keys, tree, all_bins, rows, columns = code.function.args
     sizes = [code.read(tree, INDEX(2 * level + 1), INDEX) for level in range(depth)]
+    rest = code.sub(columns, code.urem(columns, INDEX(_SEARCHES_AT_ONCE)))
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
         levels = [
@@ -30,15 +33,23 @@ def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
             for level, size in enumerate(sizes)
         ]
         bins = code.place(all_bins, code.mul(row, sizes[-1]), _COUNT)
-        with code.loop(INDEX(0), columns) as column:
-            key, place = code.spread(code.read(keys, column, kind), FANOUT), INDEX(0)
-            for level in levels:
-                node = code.mul(place, INDEX(FANOUT))
-                below = code.icmp_signed("<", code.read(level, node, key.type), key)
-                flags = code.zext(code.bitcast(below, ir.IntType(FANOUT)), INDEX)
-                place = code.add(node, code.ctpop(flags))
-            code.write(bins, place, code.add(code.read(bins, place, _COUNT), _COUNT(1)))
+        for start, stop, group in ((INDEX(0), rest, _SEARCHES_AT_ONCE), (rest, columns, 1)):
+            with code.loop(start, stop, group) as column:
+                sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
+                places = [INDEX(0)] * group
+                for level in levels:
+                    places = [
+                        _descend(code, level, *pair) for pair in zip(places, sought, strict=True)
+                    ]
+                for place in places:
+                    code.write(bins, place, code.add(code.read(bins, place, _COUNT), _COUNT(1)))
     return code.compile()
+
+
+def _descend(code: Program, level: Any, node: Any, key: Any) -> Any:
+    first, key = code.mul(node, INDEX(FANOUT)), code.spread(key, FANOUT)
+    below = code.icmp_signed("<", code.read(level, first, key.type), key)
+    return code.add(first, code.ctpop(code.zext(code.bitcast(below, ir.IntType(FANOUT)), INDEX)))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Operation = Literal["max", "max_negated", "sum", "sum_exp2"]
+Operation = Literal["max", "max_negated", "sum", "sum_exp2", "store"]
 Summand = Literal["square", "root", "weighted_bits"]
 
 
@@ -14,7 +14,10 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Folds (product + shift) · gain into `state`, but for pairs that two groupings rule out."""
+    """Folds (product + shift) · gain into `state`, but for pairs that two groupings rule out.
+
+    A "store" folds nothing: its `state` is shaped like the tile, and takes the values as they are.
+    """
 
     operation: Operation
     state: int
