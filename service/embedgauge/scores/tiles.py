@@ -11,7 +11,6 @@ from embedgauge.scores.layout import Integers, Kin, Layout
 
 # About as many tile-sized buffers as are alive at once, masks and sorting included.
 _BUFFERS = 16
-_CPU_ROWS, _CPU_COLUMNS = 256, 1536
 _CPU_PANEL_PAIRS = 1 << 26
 
 
@@ -26,8 +25,9 @@ class TileShape:
     ) -> "TileShape":
         """With `whole_rows`, the distances from a tile's rows to all `size` vectors are kept."""
         if device.type != "cuda":
+            rows, columns = _cpu_tile(size)
             fitting = max(1, _CPU_PANEL_PAIRS // (size * lanes))
-            return cls(min(_CPU_ROWS, fitting) if whole_rows else _cpu_rows(size), _CPU_COLUMNS)
+            return cls(min(rows, fitting) if whole_rows else rows, columns)
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return cls.within(torch.cuda.mem_get_info(device)[0] + unused, size, whole_rows=whole_rows)
 
@@ -94,16 +94,16 @@ def share_of(size: int, index: int, count: int, symmetric: bool) -> range:
         if not symmetric:
             return size * share // count
         # The tiles on the diagonal reach this far below it, and widen the triangle.
-        overhang = _cpu_rows(size) / 2
+        overhang = _cpu_tile(size)[0] / 2
         area_left = ((size + overhang) ** 2 - overhang**2) * (1 - share / count)
         return size - round(math.sqrt(area_left + overhang**2) - overhang)
 
     return range(start(index), start(index + 1))
 
 
-def _cpu_rows(size: int) -> int:
-    """Taller tiles multiply faster, but repeat more pairs on the diagonal."""
-    return _CPU_ROWS * min(max(1, size // 8192), 3)
+def _cpu_tile(size: int) -> tuple[int, int]:
+    """Larger tiles multiply faster, but repeat more pairs on the diagonal."""
+    return (256, 1024) if size < 16384 else (512, 1536)
 
 
 def _pieces(cuts: list[int], longest: int) -> Iterator[slice]:
