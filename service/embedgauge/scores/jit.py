@@ -11,7 +11,7 @@ from llvmlite import ir
 
 INDEX, POINTER = ir.IntType(64), ir.PointerType()
 REALS = {32: ir.FloatType(), 64: ir.DoubleType()}
-_VECTOR_BITS = 512 if llvm.get_host_cpu_features().get("avx512f") else 256
+VECTOR_BITS = 512 if llvm.get_host_cpu_features().get("avx512f") else 256
 _LLVM_LOCK = threading.Lock()
 
 
@@ -57,11 +57,10 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
             vector = combine(*(self._pick(vector, range(at, at + half)) for at in (0, half)))
         return vector
 
-    def strips(self, start: Any, stop: Any, bits: int) -> list[tuple[Any, Any, int]]:
-        """(start, stop, lanes) of the elements that fill whole vectors, then of the rest."""
-        lanes = _VECTOR_BITS // bits
-        rest = self.sub(stop, self.urem(self.sub(stop, start), INDEX(lanes)))
-        return [(start, rest, lanes), (rest, stop, 1)]
+    def strips(self, start: Any, stop: Any, step: int) -> list[tuple[Any, Any, int]]:
+        """(start, stop, step) of the elements that fill whole steps, then of the rest."""
+        rest = self.sub(stop, self.urem(self.sub(stop, start), INDEX(step)))
+        return [(start, rest, step), (rest, stop, 1)]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Any]) -> Iterator[None]:

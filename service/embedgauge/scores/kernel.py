@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from embedgauge.scores.jit import INDEX, POINTER, REALS, Program
+from embedgauge.scores.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
 from embedgauge.scores.steps import Operand, Step
 
 _DOUBLE = REALS[64]
@@ -35,7 +35,7 @@ class _Writer:
         self._arrays = {
             slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
-        width, strips = code.sub(right, left), code.strips(left, right, bits)
+        width, strips = code.sub(right, left), code.strips(left, right, VECTOR_BITS // bits)
         with code.loop(top, bottom) as row:
             offset = code.sub(code.mul(code.sub(row, top), width), left)
             for strip in strips:

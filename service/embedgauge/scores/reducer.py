@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from embedgauge.scores.devices import runs_compiled, upload
+from embedgauge.scores.devices import address, runs_compiled, upload
 from embedgauge.scores.folds import Among, Fold, Patch, Stage
 from embedgauge.scores.layout import Floats, Kin
 from embedgauge.scores.space import Quantity
@@ -84,7 +84,7 @@ class Reducer:
         torch.mm(operands.queries[tile.rows], operands.gallery[tile.columns].T, out=product)
         if kernel:
             rows, columns = tile.rows, tile.columns
-            kernel(product.data_ptr(), rows.start, rows.stop, columns.start, columns.stop)
+            kernel(address(product), rows.start, rows.stop, columns.start, columns.stop)
         masks: dict[Among, torch.Tensor | None] = {}
         for quantity, folds in in_torch.items():
             found = (
@@ -122,7 +122,7 @@ class Reducer:
             steps.append(Step("store", len(arrays), *form, None, None))
             arrays.append(self._buffers[1])
         kernel = compile_kernel(tuple(steps), 8 * operands.gallery.element_size(), tile.mirrored)
-        table = (ctypes.c_void_p * len(arrays))(*(array.data_ptr() for array in arrays))
+        table = (ctypes.c_void_p * len(arrays))(*map(address, arrays))
         return _Recipe(partial(kernel, table), in_torch, stored)
 
     def _evaluate(

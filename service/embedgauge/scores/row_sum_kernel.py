@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from embedgauge.scores.jit import INDEX, REALS, Program
+from embedgauge.scores.jit import INDEX, REALS, VECTOR_BITS, Program
 from embedgauge.scores.steps import Summand
 
 
@@ -35,7 +35,7 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
         start = code.variable(INDEX(0))
         with code.loop(INDEX(0), runs) as run:
             end, parts = code.read(ends, run, INDEX), []
-            for first, stop, lanes in code.strips(code.load(start), end, bits):
+            for first, stop, lanes in code.strips(code.load(start), end, VECTOR_BITS // bits):
                 total = code.variable(ir.VectorType(kind, lanes)(None))
                 with code.loop(first, stop, lanes) as column:
                     values = code.read(entries, column, ir.VectorType(real, lanes))

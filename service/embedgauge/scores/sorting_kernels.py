@@ -25,7 +25,7 @@ def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
     code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
     all_keys, tree, all_bins, rows, columns = code.function.args
     sizes = [code.read(tree, INDEX(2 * level + 1), INDEX) for level in range(depth)]
-    rest = code.sub(columns, code.urem(columns, INDEX(_SEARCHES_AT_ONCE)))
+    strips = code.strips(INDEX(0), columns, _SEARCHES_AT_ONCE)
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
         levels = [
@@ -33,7 +33,7 @@ def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
             for level, size in enumerate(sizes)
         ]
         bins = code.place(all_bins, code.mul(row, sizes[-1]), _COUNT)
-        for start, stop, group in ((INDEX(0), rest, _SEARCHES_AT_ONCE), (rest, columns, 1)):
+        for start, stop, group in strips:
             with code.loop(start, stop, group) as column:
                 sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
                 places = [INDEX(0)] * group
