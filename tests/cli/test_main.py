@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 from embedgauge.cli.main import COMMANDS
 from embedgauge.cli.slicing import cut_batches
@@ -170,6 +171,23 @@ def test_progress_on_a_terminal_and_then_ctrl_c(command, monkeypatch):
     assert b"Scoring good.npz" in shown
     assert b"Traceback" not in shown
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l"), "the cursor stays hidden"
+
+
+def test_ctrl_c_while_the_progress_bar_comes_back(command, monkeypatch):
+    push, pushed = Console.push_render_hook, []
+
+    def interrupt_the_second(console, hook):
+        if pushed:
+            raise KeyboardInterrupt
+        pushed.append(hook)
+        push(console, hook)
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda _: True)
+    monkeypatch.setattr(Console, "push_render_hook", interrupt_the_second)
+    done = command("score", "--json", "good.npz")
+    assert (done.status, "unexpected" in done.err) == (130, False)
+    assert done.err.rfind("\x1b[?25h") > done.err.rfind("\x1b[?25l") >= 0
 
 
 def test_an_ascii_locale(command, monkeypatch):

@@ -65,10 +65,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED_PIPE
     except Exception as error:
+        if _follows_interrupt(error):
+            return INTERRUPTED
         if os.environ.get("EMBEDGAUGE_TRACEBACK"):
             raise
         print_error(describe(error))
         return ERROR
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """Ctrl-C can leave a library halfway, so that its clean-up fails and hides the cause."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _run(argv: list[str]) -> int:

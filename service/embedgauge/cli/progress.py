@@ -48,8 +48,13 @@ def progress_bar(description: str) -> Iterator[Bar]:
         redirect_stderr=False,
     )
     bar = Bar(display, description)
-    with display:
-        yield bar
+    try:
+        with display:
+            yield bar
+    finally:
+        if not display.disable:
+            # Ctrl-C can leave the cursor hidden, and that console holding back its output.
+            Console(stderr=True).show_cursor()
 
 
 def share_of(advance: Advance, index: int, count: int) -> Advance:
