@@ -46,7 +46,7 @@ soak: $(VENV)/.dev
 
 # For a bare GPU host: uses the torch, numpy and pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
-	PYTHONPATH=service $(PYTHON) -c "from embedgauge.scores.devices import resolve_devices; print(*resolve_devices('cuda'))"
+	PYTHONPATH=service $(PYTHON) -c "from embedgauge.engine.devices import resolve_devices; print(*resolve_devices('cuda'))"
 	$(PYTHON) -m pytest -m gpu $(addprefix tests/scores/test_,accuracy.py row_sums.py sorting.py)
 	PYTHONPATH=service $(PYTHON) -m benchmarks.gpu
 

@@ -7,10 +7,10 @@ import torch
 from benchmarks.batches import THREE_LOSSES, unit_vectors
 from benchmarks.timing import Table, ratio
 from embedgauge.batch import make_batch
-from embedgauge.catalog import LABELLED_PANEL, SCORES
-from embedgauge.scores.devices import exact_products, resolve_devices
-from embedgauge.scores.engine import measure
+from embedgauge.engine.devices import exact_products, resolve_devices
+from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
+from embedgauge.scores.table import LABELLED_PANEL, SCORES
 
 PANELS = {
     "three losses": (THREE_LOSSES, None),

@@ -21,10 +21,10 @@ from sklearn.datasets import load_digits
 
 from benchmarks.timing import Table, seconds
 from embedgauge.batch import make_batch
-from embedgauge.evaluate.baseline import build_baseline
-from embedgauge.evaluate.scoring import score_batch
-from embedgauge.evaluate.workbench import Workbench
-from embedgauge.monitor.store import Store
+from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.scoring import score_batch
+from embedgauge.storage.store import Store
+from embedgauge.verdict.build import build_baseline
 from embedgauge.wire.options import Options
 
 BATCH_ROWS = 512
@@ -103,8 +103,8 @@ def count_alarms(vectors, labels, cases, trials, seed):
     options = Options(scores=("mean_norm",))
     for _ in range(trials):
         kept, rest = np.split(rng.permutation(len(labels)), [len(labels) // 2])
-        _, payload = build_baseline(make_batch(vectors[kept], labels[kept]), options, Workbench())
-        bench = Workbench(find_baseline=lambda *_, payload=payload: payload)
+        _, payload = build_baseline(make_batch(vectors[kept], labels[kept]), options, JobContext())
+        bench = JobContext(find_baseline=lambda *_, payload=payload: payload)
         for case in cases:
             verdict = score_batch(case.draw(labels, rest, rng), options, bench).verdict
             alarms[case.name, verdict.status] += 1
@@ -154,11 +154,11 @@ def report_cost(table, vectors, labels, seed):
 def added_milliseconds(baseline, batch):
     """Scoring with a baseline in a real store, less scoring without one."""
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        store.put_baseline(*build_baseline(baseline, Options(), Workbench()))
+        store.put_baseline(*build_baseline(baseline, Options(), JobContext()))
         judged = partial(
-            score_batch, batch, Options(), Workbench(find_baseline=store.find_baseline)
+            score_batch, batch, Options(), JobContext(find_baseline=store.find_baseline)
         )
-        plain = partial(score_batch, batch, Options(), Workbench())
+        plain = partial(score_batch, batch, Options(), JobContext())
         return 1000 * statistics.median(seconds(judged) - seconds(plain) for _ in range(15))
 
 

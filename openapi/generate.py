@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from embedgauge.monitor.store import Store
 from embedgauge.server.app import create_app
-from embedgauge.server.parts import build_parts
 from embedgauge.server.settings import Settings
+from embedgauge.server.state import build_parts
+from embedgauge.storage.store import Store
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder, Store(folder) as store:

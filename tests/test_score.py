@@ -7,7 +7,7 @@ import torch
 
 import embedgauge
 from embedgauge import errors
-from embedgauge.catalog import LABELLED_PANEL, SCORES, UNLABELLED_PANEL, Params
+from embedgauge.scores.table import LABELLED_PANEL, SCORES, UNLABELLED_PANEL, Params
 from embedgauge.wire.options import Options
 
 VECTORS = np.array([[1, 2], [2, 4], [7, 1], [8, 3]])

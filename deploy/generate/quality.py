@@ -13,7 +13,7 @@ from deploy.generate.panels import (
     picker,
     settings,
 )
-from embedgauge.catalog import SCORES
+from embedgauge.scores.table import SCORES
 
 _UID = "embedgauge-quality"
 _SERIES = "encoder, version, dataset"

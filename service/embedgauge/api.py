@@ -3,10 +3,11 @@
 from typing import Any
 
 from embedgauge.batch import choose_vectors, make_batch
-from embedgauge.evaluate.compare import compare_batches
-from embedgauge.evaluate.scoring import score_batch
-from embedgauge.evaluate.workbench import Workbench
-from embedgauge.scores.devices import resolve_devices
+from embedgauge.compare.gate import compare_batches
+from embedgauge.engine.compute import Compute
+from embedgauge.engine.devices import resolve_devices
+from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.scoring import score_batch
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.result import ScoreResult
@@ -53,9 +54,9 @@ def compare(
         make_batch(current, labels, ids, field="current"),
         make_batch(candidate, candidate_labels, candidate_ids, field="candidate"),
         checked,
-        _bench(device),
+        _bench(device).compute,
     )
 
 
-def _bench(device: object) -> Workbench:
-    return Workbench(resolve_devices(str(device))[0])
+def _bench(device: object) -> JobContext:
+    return JobContext(Compute(resolve_devices(str(device))[0]))

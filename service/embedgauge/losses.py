@@ -9,8 +9,8 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from embedgauge.catalog import MarginType, Similarity
 from embedgauge.errors import InvalidInputError, InvalidOptionError
+from embedgauge.scores.table import MarginType, Similarity
 
 __all__ = [
     "SelfSupervisedVPCL",

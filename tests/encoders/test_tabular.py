@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from embedgauge.batch.limits import Limits
 from embedgauge.encoders.partitions import partition_masks
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import InvalidInputError, NonFiniteError, TooLargeError
-from embedgauge.limits import Limits
 from tests.support.models import tabular_model
 
 ROW = {"a": 1, "b": 2.5, "c": True, "d": -4, "e": 5}

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from embedgauge.batch.limits import Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import ConfigError, InvalidInputError, NonFiniteError, TooLargeError
-from embedgauge.limits import Limits
 from tests.support.models import STATES, WORDS, text_model
 
 

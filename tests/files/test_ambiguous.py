@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import embedgauge
+from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import InvalidInputError
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.reading import read_batch, read_vector_file
-from embedgauge.limits import DEFAULT_LIMITS
 
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.normal(size=(150, 9)).astype(np.float32)
@@ -23,7 +23,7 @@ NAMES = [f"dim_{number}" for number in range(9)]
 @pytest.mark.parametrize("header", [True, False])
 def test_ids_stacked_beside_the_dimensions(tmp_path, vectors, header):
     path = tmp_path / "a.csv"
-    layout = Layout(label_column="label" if header else "1")
+    layout = ColumnSpec(label_column="label" if header else "1")
 
     def save(values):
         frame = pd.DataFrame(values, index=pd.Index(LABELS, name="label"))
@@ -57,7 +57,7 @@ def test_a_vector_for_each_key(tmp_path, name, write):
     write(tmp_path / name)
     with pytest.raises(InvalidInputError, match="could be a row or a dimension"):
         read_batch(tmp_path / name)
-    assert read_batch(tmp_path / name, Layout(vector_column="*")).rows == 9
+    assert read_batch(tmp_path / name, ColumnSpec(vector_column="*")).rows == 9
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_vector_for_each_key(tmp_path, name, write):
 )
 def test_a_header_is_no_label(tmp_path, lines, column, message):
     np.save(tmp_path / "a.npy", VECTORS)
-    layout = Layout(labels=tmp_path / "y.csv", label_column=column)
+    layout = ColumnSpec(labels=tmp_path / "y.csv", label_column=column)
     layout.labels.write_text("\n".join(map(str, lines)))
     with pytest.raises(InvalidInputError, match=message):
         read_batch(tmp_path / "a.npy", layout)
@@ -101,7 +101,7 @@ def test_ids_that_pandas_keeps_as_a_range(tmp_path):
 
 def test_labels_in_a_nameless_index_are_pointed_out(tmp_path):
     pd.DataFrame(VECTORS, index=LABELS).to_csv(tmp_path / "a.csv")
-    (note,) = read_vector_file(tmp_path / "a.csv", Layout(), DEFAULT_LIMITS).notes
+    (note,) = read_vector_file(tmp_path / "a.csv", ColumnSpec(), DEFAULT_LIMITS).notes
     assert "if they are among 'Unnamed: 0'" in note
 
 

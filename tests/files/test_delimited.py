@@ -6,10 +6,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.reading import read_batch, read_vector_file
-from embedgauge.limits import DEFAULT_LIMITS
 from tests.support import saved_files as saved
 from tests.support.saved_files import VECTORS, assert_clean
 
@@ -18,7 +18,7 @@ from tests.support.saved_files import VECTORS, assert_clean
 def read(tmp_path):
     def read(text, **layout):
         (tmp_path / "a.csv").write_bytes(text.encode())
-        return read_vector_file(tmp_path / "a.csv", Layout(**layout), DEFAULT_LIMITS)
+        return read_vector_file(tmp_path / "a.csv", ColumnSpec(**layout), DEFAULT_LIMITS)
 
     return read
 

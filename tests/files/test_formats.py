@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 from pyarrow import parquet
 
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.errors import EmbedgaugeError, NonFiniteError, TooLargeError, UndecodableError
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.reading import read_batch, read_vector_file, spool_vector_file
-from embedgauge.limits import DEFAULT_LIMITS, Limits
 from tests.support import saved_files as saved
 from tests.support.bodies import claiming
 from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean
@@ -21,7 +21,7 @@ ALL = [*saved.WRITERS, *saved.OTHER_WRITERS]
 
 @pytest.mark.parametrize("name", saved.WRITERS)
 def test_every_format_gives_the_same_batch(tmp_path, name):
-    file = read_vector_file(saved.save(tmp_path, name), Layout(), DEFAULT_LIMITS)
+    file = read_vector_file(saved.save(tmp_path, name), ColumnSpec(), DEFAULT_LIMITS)
     assert_clean(file.take())
     assert file.notes == []
 
@@ -63,7 +63,7 @@ def test_unpooled_embeddings_are_not_taken_for_partitions(tmp_path):
     np.savez(tmp_path / "a.npz", embeddings=FEATURES)
     with pytest.raises(EmbedgaugeError, match="has 2 vectors a row; pool them"):
         read_batch(tmp_path / "a.npz")
-    assert read_batch(tmp_path / "a.npz", Layout(vector_column="embeddings")).partitions == 2
+    assert read_batch(tmp_path / "a.npz", ColumnSpec(vector_column="embeddings")).partitions == 2
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,13 @@ def test_json_labels_keep_every_digit_and_may_be_nested(tmp_path):
     labels = [2**53, 2**53 + 1, 2**70, 2**70 + 1]
     rows = [{"values": [1, 2], "metadata": {"kind": label}} for label in labels]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    batch = read_batch(tmp_path / "a.jsonl", Layout(label_column="metadata.kind"))
+    batch = read_batch(tmp_path / "a.jsonl", ColumnSpec(label_column="metadata.kind"))
     assert batch.labels.per_row() == labels
 
 
 def test_options_in_a_file_are_pointed_out(tmp_path):
     (tmp_path / "a.json").write_text('{"embeddings": [[1, 2]], "k": 5}')
-    (note,) = read_vector_file(tmp_path / "a.json", Layout(), DEFAULT_LIMITS).notes
+    (note,) = read_vector_file(tmp_path / "a.json", ColumnSpec(), DEFAULT_LIMITS).notes
     assert "'k' in the file are not used" in note
 
 
@@ -181,7 +181,7 @@ def test_a_limit_is_checked_on_the_header_alone(tmp_path):
 @pytest.mark.parametrize("name", saved.WRITERS)
 def test_a_spooled_file_may_be_past_the_limit(tmp_path, name):
     rows = np.array([11, 0, 5])
-    with spool_vector_file(saved.save(tmp_path, name), Layout(), Limits(max_vectors=3)) as file:
+    with spool_vector_file(saved.save(tmp_path, name), ColumnSpec(), Limits(max_vectors=3)) as file:
         batch = file.take(rows)
         with pytest.raises(TooLargeError):
             file.take()

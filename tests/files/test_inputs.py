@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import EmbedgaugeError, TooLargeError
 from embedgauge.files.inputs import read_inputs
-from embedgauge.files.layout import Layout
-from embedgauge.limits import Limits
+from embedgauge.files.layout import ColumnSpec
 
 TEXTS = ["label", "lost; stolen, or both", 'say "hi"\nagain', "NA", "12"]
 LABELS = ["007", "7", "NA", "7", "7"]
@@ -30,7 +30,7 @@ def test_texts(tmp_path, name, column):
 def test_a_text_a_line(tmp_path):
     (tmp_path / "a.txt").write_text('one, two\n\n"three\n')
     (tmp_path / "y.txt").write_text("a\nb\n")
-    found = read_inputs(tmp_path / "a.txt", Layout(labels=tmp_path / "y.txt"))
+    found = read_inputs(tmp_path / "a.txt", ColumnSpec(labels=tmp_path / "y.txt"))
     assert (found.inputs, found.labels) == (["one, two", '"three'], ["a", "b"])
 
 
@@ -38,7 +38,7 @@ def test_two_columns_of_text(tmp_path):
     (tmp_path / "a.csv").write_text("title,body,label\nhi,there,a\n")
     with pytest.raises(EmbedgaugeError, match="any of 'title', 'body'; choose with --input-column"):
         read_inputs(tmp_path / "a.csv")
-    assert read_inputs(tmp_path / "a.csv", Layout(input_column="body")).inputs == ["there"]
+    assert read_inputs(tmp_path / "a.csv", ColumnSpec(input_column="body")).inputs == ["there"]
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -75,7 +75,7 @@ ROWS = "lost my card,card\nhow much,question\nquestion,question\nquery,question\
 )
 def test_a_row_of_usual_names_is_no_header(tmp_path, name, text, layout):
     (tmp_path / name).write_text(text)
-    found = read_inputs(tmp_path / name, Layout(**layout))
+    found = read_inputs(tmp_path / name, ColumnSpec(**layout))
     assert found.inputs == ["lost my card", "how much", "question", "query"]
     assert found.labels == ["card", *["question"] * 3]
 

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
+from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.reading import read_batch, spool_vector_file
-from embedgauge.limits import DEFAULT_LIMITS
 from tests.support import saved_files as saved
 from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean
 
@@ -18,7 +18,9 @@ PAIRS = "id,label\n" + "".join(f"{row},{label}\n" for row, label in zip(IDS, LAB
 def read(tmp_path):
     def read(name, text, vectors="bare.npy", **layout):
         (tmp_path / name).write_text(text)
-        return read_batch(saved.save(tmp_path, vectors), Layout(labels=tmp_path / name, **layout))
+        return read_batch(
+            saved.save(tmp_path, vectors), ColumnSpec(labels=tmp_path / name, **layout)
+        )
 
     return read
 
@@ -44,7 +46,7 @@ def test_a_file_of_labels(read, name, text, ids):
 
 def test_npy_labels(tmp_path):
     np.save(tmp_path / "y.npy", LABELS)
-    layout = Layout(labels=tmp_path / "y.npy")
+    layout = ColumnSpec(labels=tmp_path / "y.npy")
     assert_clean(read_batch(saved.save(tmp_path, "bare.npy"), layout), ids=None)
 
 
@@ -78,7 +80,7 @@ def test_the_projector_pair(tmp_path, given):
 def test_projector_metadata_of_several_columns_is_not_quoted(tmp_path):
     rows = [f'"so it begins\t{label}\t{"de" if n < 4 else "en"}' for n, label in enumerate(LABELS)]
     (tmp_path / "m.tsv").write_text("\n".join(["Text\tTopic\tLanguage", *rows]))
-    layout = Layout(labels=tmp_path / "m.tsv", label_column="topic")
+    layout = ColumnSpec(labels=tmp_path / "m.tsv", label_column="topic")
     with spool_vector_file(
         saved.save(tmp_path, "bare.tsv"), layout, DEFAULT_LIMITS, "language"
     ) as file:

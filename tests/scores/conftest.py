@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from embedgauge.scores import devices, precision, sweep
-from embedgauge.scores.tiles import TileShape
+from embedgauge.engine import devices, precision, sweep
+from embedgauge.engine.tiles import TileShape
 
 NEEDS_CUDA = [
     pytest.mark.gpu,

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from embedgauge.batch import make_batch
-from embedgauge.catalog import LABELLED_PANEL, SCORES, Params
-from embedgauge.scores.engine import measure, sweep_share
+from embedgauge.scores.measure import measure, sweep_share
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.selfcheck import self_check
+from embedgauge.scores.table import LABELLED_PANEL, SCORES, Params
 from tests.support import reference
 
 ALL = tuple(SCORES)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from embedgauge.scores import row_sums
+from embedgauge.engine import row_sums
 
 WIDTHS = [1, 7, 8, 15, 16, 17, 100]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from embedgauge.scores.sorting import count_at_most, keep_largest
+from embedgauge.engine.sorting import count_at_most, keep_largest
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

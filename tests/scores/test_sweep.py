@@ -6,15 +6,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from embedgauge.batch import make_batch
-from embedgauge.catalog import SCORES, Params
+from embedgauge.engine import reducer, sweep, tiles
+from embedgauge.engine.devices import resolve_devices
+from embedgauge.engine.order import Kin
+from embedgauge.engine.reductions import Stage
+from embedgauge.engine.threads import run_lanes
+from embedgauge.engine.tiles import TileShape
 from embedgauge.errors import DeviceError, TooLargeError
-from embedgauge.scores import engine, reducer, sweep, tiles
-from embedgauge.scores.devices import resolve_devices
-from embedgauge.scores.folds import Stage
-from embedgauge.scores.lanes import run_lanes
-from embedgauge.scores.layout import Kin
+from embedgauge.scores import measure as engine
 from embedgauge.scores.measurement import Request
-from embedgauge.scores.tiles import TileShape
+from embedgauge.scores.table import SCORES, Params
 
 CPU = torch.device("cpu")
 

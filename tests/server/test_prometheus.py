@@ -6,8 +6,8 @@ import subprocess
 import httpx2
 import pytest
 
-from embedgauge.catalog import SCORES
-from embedgauge.monitor import collector
+from embedgauge.exporter import collector
+from embedgauge.scores.table import SCORES
 from embedgauge.server import metrics
 from tests.support.bodies import NPZ, as_npz, clusters
 from tests.support.server import free_port, wait_until

@@ -5,8 +5,8 @@ from dataclasses import fields
 
 import pytest
 
+from embedgauge.batch.limits import Limits
 from embedgauge.cli.flags import flag_of
-from embedgauge.limits import Limits
 from embedgauge.server.access import Tokens
 from embedgauge.server.serving import is_exposed
 from embedgauge.server.settings import Settings

@@ -6,8 +6,8 @@ import numpy as np
 
 import embedgauge
 from embedgauge.batch import make_batch
-from embedgauge.evaluate.compare_interval import Change
-from embedgauge.scores import engine
+from embedgauge.compare.interval import Change
+from embedgauge.scores import measure as engine
 from embedgauge.scores.measurement import Request
 
 SCORES = (

@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 
 from embedgauge.batch import make_batch
+from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.limits import MIB, Limits
 from embedgauge.wire.body import open_body, read_options
 from embedgauge.wire.fields import COMPARE_FIELDS, VECTOR_FIELDS
 from embedgauge.wire.json_body import JSON_TYPE

@@ -22,11 +22,11 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
+from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.inputs import read_inputs
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.reading import read_batch
-from embedgauge.limits import MIB, Limits
 from tests.support import fuzz_bodies, saved_files
 
 LIMITS = Limits(max_body_bytes=8 * MIB, max_json_bytes=8 * MIB)
@@ -58,11 +58,11 @@ def read_as_vectors(path, _):
 
 
 def read_as_labels(path, vectors):
-    return read_batch(vectors, Layout(labels=path), LIMITS).labels.per_row()
+    return read_batch(vectors, ColumnSpec(labels=path), LIMITS).labels.per_row()
 
 
 def read_as_texts(path, _):
-    return read_inputs(path, Layout(input_column="label"), limits=LIMITS).inputs
+    return read_inputs(path, ColumnSpec(input_column="label"), limits=LIMITS).inputs
 
 
 def read_as_rows(path, _):

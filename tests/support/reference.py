@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from embedgauge.catalog import DEFAULT_PARAMS, Params
+from embedgauge.scores.table import DEFAULT_PARAMS, Params
 
 
 def unit(x):

@@ -3,10 +3,12 @@
 import numpy as np
 
 from embedgauge.batch import make_batch
-from embedgauge.evaluate.baseline import build_baseline
-from embedgauge.evaluate.scoring import score_batch
-from embedgauge.evaluate.sensitivity import Sensitivity
-from embedgauge.evaluate.workbench import Workbench
+from embedgauge.engine.compute import CPU
+from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.scoring import score_batch
+from embedgauge.verdict.baseline import Baseline
+from embedgauge.verdict.build import build_baseline
+from embedgauge.verdict.sensitivity import Sensitivity
 from embedgauge.wire.options import Options
 
 
@@ -18,10 +20,12 @@ def encode(labels, seed=1, noise=1.0, shape=(24,)):
 
 
 def build(vectors, labels=None, **options):
-    return build_baseline(make_batch(vectors, labels), Options(**options), Workbench())
+    return build_baseline(make_batch(vectors, labels), Options(**options), CPU)
 
 
 def verdict(payload, vectors, labels=None, *, sensitivity=None, **options):
-    bench = Workbench(sensitivity=sensitivity or Sensitivity(), find_baseline=lambda *_: payload)
+    context = JobContext(
+        sensitivity=sensitivity or Sensitivity(), find_baseline=lambda *_: Baseline.decode(payload)
+    )
     options = Options(**{"scores": "mean_norm", **options})
-    return score_batch(make_batch(vectors, labels), options, bench).verdict
+    return score_batch(make_batch(vectors, labels), options, context).verdict

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedgauge.batch import make_batch
+from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.errors import (
     InvalidInputError,
     InvalidOptionError,
@@ -16,7 +17,6 @@ from embedgauge.errors import (
     TooLargeError,
     UndecodableError,
 )
-from embedgauge.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.wire.body import open_body, read_options
 from embedgauge.wire.fields import BATCH_FIELDS
 from embedgauge.wire.json_body import JSON_TYPE

@@ -57,4 +57,4 @@ def test_more_workers_than_cores_get_a_thread_each():
     [(999, 2, 1), (9000, 1, 1), (1000, 2, 2), (2000, 2, 2), (9000, 2, 8), (1000, 100, 8)],
 )
 def test_shares_grow_with_the_work_and_the_workers(vectors, workers, shares):
-    assert count_shares(vectors, 1000, workers) == shares
+    assert count_shares(vectors**2, 1000, workers) == shares

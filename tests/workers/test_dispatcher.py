@@ -23,7 +23,7 @@ from embedgauge.errors import (
     UndecodableError,
     WorkerLostError,
 )
-from embedgauge.evaluate.job import Job
+from embedgauge.jobs.job import Job
 from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.create import create_pool
 from tests.support.bodies import as_npz, clusters

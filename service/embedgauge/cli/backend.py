@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from embedgauge.batch import Batch
+from embedgauge.batch.limits import Limits
 from embedgauge.cli.flags import flag_of, given_flags
 from embedgauge.cli.progress import Advance
 from embedgauge.errors import InvalidOptionError
 from embedgauge.files.inputs import Inputs
-from embedgauge.limits import Limits
 from embedgauge.server.settings import Settings, variable_of
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import CompareOptions, Options
@@ -70,7 +70,7 @@ def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Itera
         raise InvalidOptionError("--input-column needs --model, to make the vectors")
     if arguments.url is None:
         from embedgauge.cli.local import LocalBackend
-        from embedgauge.monitor.store import Store
+        from embedgauge.storage.store import Store
 
         if model is not None and settings.models is None:
             raise InvalidOptionError("--model needs --models DIR, or the --url of a service")

@@ -46,11 +46,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _set(arguments: argparse.Namespace) -> int:
-    from embedgauge.cli import terminal, wording
+    from embedgauge.cli import terminal
     from embedgauge.cli.backend import open_backend
     from embedgauge.cli.progress import progress_bar, share_of
     from embedgauge.cli.show_scores import owner_flags
     from embedgauge.cli.slicing import cut_slices, open_source
+    from embedgauge.report import wording
 
     options, status = flags.options_of(arguments, Options), FINE
     with (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from embedgauge.cli import flags
 from embedgauge.cli.status import STATUS_OF_OUTCOME
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.wire.options import CompareOptions
 
 
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         show_comparison(comparison, names, explain=options.explain)
     if arguments.report:
-        from embedgauge.cli.report.page import comparison_report
+        from embedgauge.report.page import comparison_report
 
         page = comparison_report(
             comparison, current, candidate, names=names, normalize=options.normalize
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     return STATUS_OF_OUTCOME[comparison.outcome]
 
 
-def _layouts(arguments: argparse.Namespace) -> tuple[Layout, Layout]:
+def _layouts(arguments: argparse.Namespace) -> tuple[ColumnSpec, ColumnSpec]:
     """The labels' file is in the current file's order. The candidate gets them by matching."""
     layout = flags.layout_of(arguments)
     vector_column = arguments.candidate_vector_column or layout.vector_column

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli.backend import open_backend
     from embedgauge.cli.show_scores import show_result
     from embedgauge.cli.terminal import heading, say
-    from embedgauge.cli.wording import number, shape
+    from embedgauge.report.wording import number, shape
 
     with tempfile.TemporaryDirectory(prefix="embedgauge-") as state:
         arguments.state = None if arguments.url else state

@@ -29,13 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from embedgauge.cli import terminal, wording
+    from embedgauge.cli import terminal
     from embedgauge.cli.backend import settings_of
     from embedgauge.cli.progress import progress_bar
     from embedgauge.encoders.repository import ModelRepository
+    from embedgauge.engine.devices import resolve_devices
     from embedgauge.files.inputs import read_inputs
     from embedgauge.files.table import errors_naming
-    from embedgauge.scores.devices import resolve_devices
+    from embedgauge.report import wording
     from embedgauge.wire.encode import vectors_body
     from embedgauge.wire.npz import NPZ_TYPE
     from embedgauge.wire.reply import BatchShape

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from embedgauge.errors import InvalidOptionError
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.wire.options import Options
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -79,8 +79,8 @@ def add_layout_flags(
     return group
 
 
-def layout_of(arguments: argparse.Namespace) -> Layout:
-    return Layout(
+def layout_of(arguments: argparse.Namespace) -> ColumnSpec:
+    return ColumnSpec(
         vector_column=getattr(arguments, "vector_column", None),
         label_column=arguments.label_column,
         id_column=arguments.id_column,

@@ -3,23 +3,23 @@
 import time
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from embedgauge.batch import Batch
 from embedgauge.cli.backend import Scored
-from embedgauge.cli.progress import Advance, share_of
+from embedgauge.cli.progress import Advance
 from embedgauge.encoders.repository import Embedded, ModelRepository
+from embedgauge.engine.compute import Compute
 from embedgauge.files.inputs import Inputs
-from embedgauge.monitor.store import Store
 from embedgauge.server.settings import Settings
+from embedgauge.storage.store import Store
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.reply import with_notices
 from embedgauge.wire.verdict import BaselineInfo
 
 if TYPE_CHECKING:
-    from embedgauge.evaluate.workbench import Workbench
+    from embedgauge.jobs.context import JobContext
 
 
 class LocalBackend:
@@ -32,16 +32,16 @@ class LocalBackend:
         return self._models.describe(self._model).columns
 
     def score(self, rows: Batch | Inputs, options: Options, advance: Advance) -> Scored:
-        from embedgauge.evaluate.scoring import score_batch
+        from embedgauge.jobs.scoring import score_batch
 
-        bench = self._bench(advance if isinstance(rows, Batch) else lambda _: None)
+        context = self._bench(advance if isinstance(rows, Batch) else lambda _: None)
         if "encoder" in options.model_fields_set:
-            bench = replace(bench, find_baseline=self._store.find_baseline)
+            context = replace(context, find_baseline=self._find_baseline)
         if isinstance(rows, Batch):
-            return Scored(score_batch(rows, options, bench), rows)
+            return Scored(score_batch(rows, options, context), rows)
         started = time.perf_counter()
         made = self._embed(rows, advance)
-        result = score_batch(made.batch, options, bench)
+        result = score_batch(made.batch, options, context)
         seconds = round(time.perf_counter() - started, 6)
         result = with_notices(result, made.notices, provider=made.provider, seconds=seconds)
         return Scored(result, made.batch)
@@ -52,20 +52,20 @@ class LocalBackend:
     def compare(
         self, current: Batch, candidate: Batch, options: CompareOptions, advance: Advance
     ) -> Comparison:
-        from embedgauge.evaluate.compare import compare_batches
+        from embedgauge.compare.gate import compare_batches
 
-        return compare_batches(current, candidate, options, self._bench(advance, sweeps=3))
+        return compare_batches(current, candidate, options, self._bench(advance).compute)
 
     def set_baseline(
         self, rows: Batch | Inputs, options: Options, advance: Advance
     ) -> BaselineInfo:
-        from embedgauge.evaluate.baseline import build_baseline
+        from embedgauge.verdict.build import build_baseline
 
         notices = []
         if isinstance(rows, Inputs):
             made = self._embed(rows, advance)
             rows, notices, advance = made.batch, made.notices, lambda _: None
-        info, payload = build_baseline(rows, options, self._bench(advance))
+        info, payload = build_baseline(rows, options, self._bench(advance).compute)
         info = with_notices(info, notices)
         self._store.put_baseline(info, payload)
         return info
@@ -78,24 +78,21 @@ class LocalBackend:
 
     @cached_property
     def _resolved_device(self) -> str:
-        from embedgauge.scores.devices import resolve_devices
+        from embedgauge.engine.devices import resolve_devices
 
         return resolve_devices(self._device)[0]
 
-    def _bench(self, advance: Advance, sweeps: int = 1) -> "Workbench":
-        """The first `sweeps` measurements share the progress bar."""
-        from embedgauge.evaluate.workbench import Workbench
-        from embedgauge.scores import engine
+    def _bench(self, advance: Advance) -> "JobContext":
+        from embedgauge.jobs.context import JobContext
 
-        started = count()
+        compute = Compute(self._resolved_device, advance)
+        return JobContext(compute, self.limits, self._settings.sensitivity)
 
-        def measure(*arguments: Any, **keywords: Any) -> Any:
-            index = next(started)
-            progress = share_of(advance, index, sweeps) if index < sweeps else None
-            return engine.measure(*arguments, **keywords, progress=progress)
+    def _find_baseline(self, encoder: str, dataset: str) -> Any:
+        from embedgauge.verdict.baseline import Baseline
 
-        device, sensitivity = self._resolved_device, self._settings.sensitivity
-        return Workbench(device, self.limits, sensitivity, measure=measure)
+        payload = self._store.find_baseline(encoder, dataset)
+        return None if payload is None else Baseline.decode(payload)
 
     def _embed(self, rows: Inputs, advance: Advance) -> Embedded:
         return self._models.embed(

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from embedgauge.cli import wording
-from embedgauge.cli.status import printable
-from embedgauge.labels import Label
+from embedgauge.batch.labels import Label
+from embedgauge.report import wording
+from embedgauge.report.wording import printable
 from embedgauge.wire.comparison import Comparison
 
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️"}

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from embedgauge.cli.status import printable
-from embedgauge.cli.wording import short
+from embedgauge.report.wording import printable, short
 
 # Called with the fraction of some work that is done.
 Advance = Callable[[float], None]

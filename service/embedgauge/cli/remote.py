@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from embedgauge.batch import Batch
+from embedgauge.batch.limits import Limits
 from embedgauge.cli.backend import Scored
 from embedgauge.cli.progress import Advance
 from embedgauge.client import Client
 from embedgauge.errors import ConfigError, EmbedgaugeError, InvalidOptionError, unknown_name
 from embedgauge.files.inputs import Inputs
-from embedgauge.limits import Limits
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.verdict import BaselineInfo

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from embedgauge.cli import flags
-from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY
 from embedgauge.wire.options import Options
 
 

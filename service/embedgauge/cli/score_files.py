@@ -57,7 +57,7 @@ class _Run:
         self._failed: list[str] = []
         self._report = None
         if arguments.report:
-            from embedgauge.cli.report.page import ScoreReport
+            from embedgauge.report.page import ScoreReport
 
             self._report = ScoreReport(normalize=options.normalize)
 

@@ -1,9 +1,9 @@
 """A comparison in the terminal, with its outcome last, where the eye lands."""
 
-from embedgauge.cli import wording
 from embedgauge.cli.show_scores import MOST_LISTED, label, more
 from embedgauge.cli.terminal import coloured, finding, heading, say, styled, table
-from embedgauge.cli.wording import number
+from embedgauge.report import wording
+from embedgauge.report.wording import number
 from embedgauge.wire.comparison import Comparison, ScoreChange
 
 

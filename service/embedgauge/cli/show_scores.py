@@ -2,11 +2,11 @@
 
 import shlex
 
-from embedgauge.catalog import SCORES
-from embedgauge.cli import wording
+from embedgauge.batch.labels import Label
 from embedgauge.cli.terminal import Cell, coloured, finding, heading, say, styled, table
-from embedgauge.cli.wording import count, number, short
-from embedgauge.labels import Label
+from embedgauge.report import wording
+from embedgauge.report.wording import count, number, short
+from embedgauge.scores.table import SCORES
 from embedgauge.wire.explanation import Explanation
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Verdict

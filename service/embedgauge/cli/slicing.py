@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.labels import Label, as_text
 from embedgauge.cli.backend import Backend
 from embedgauge.cli.flags import layout_of
 from embedgauge.errors import InvalidInputError, InvalidOptionError
 from embedgauge.files.inputs import Inputs, read_inputs
 from embedgauge.files.reading import VectorFile, read_vector_file, spool_vector_file
-from embedgauge.labels import Label, as_text
 from embedgauge.wire.options import Options
 
 # Positions in the file, or None for all of it.

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 
 from embedgauge.errors import EmbedgaugeError
+from embedgauge.report.wording import printable
 
 FINE, WORSE, ERROR, INCONCLUSIVE = 0, 1, 2, 3
 # As a shell reports SIGINT and SIGPIPE.
@@ -21,11 +22,6 @@ STATUS_OF_OUTCOME = {
 def gravest(statuses: Iterable[int]) -> int:
     """One status for many results. A run that skipped some of its input proves nothing."""
     return max(statuses, key=(FINE, INCONCLUSIVE, WORSE, ERROR).index, default=FINE)
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelled out, so that a terminal cannot obey it."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def describe(error: Exception) -> str:

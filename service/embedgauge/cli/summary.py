@@ -14,7 +14,7 @@ from embedgauge.cli.show_scores import (
 )
 from embedgauge.cli.status import STATUS_OF_OUTCOME, gravest
 from embedgauge.cli.terminal import Cell, coloured, finding, heading, styled, table
-from embedgauge.cli.wording import count, number, short
+from embedgauge.report.wording import count, number, short
 from embedgauge.wire.result import ScoreResult
 
 _HEADLINE_SCORES = ("precision_at_1", "supervised_vpcl_gain")

@@ -11,7 +11,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from embedgauge.cli.status import print_error, printable
+from embedgauge.cli.status import print_error
+from embedgauge.report.wording import printable
 
 Cell = str | Text
 

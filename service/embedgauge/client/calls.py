@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from embedgauge.batch import Batch, choose_vectors, make_batch
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import InvalidInputError, NonFiniteError
-from embedgauge.limits import Limits
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.encode import Body, inputs_body, vectors_body
 from embedgauge.wire.models import ModelList

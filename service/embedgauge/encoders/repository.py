@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch, make_batch
+from embedgauge.batch.labels import read_column
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.encoders.inputs import read_table, read_texts
 from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, TextManifest, read_manifest
 from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
-from embedgauge.labels import read_column
-from embedgauge.limits import DEFAULT_LIMITS, Limits
 from embedgauge.wire.encode import input_rows
 from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, truncation_notices
 from embedgauge.wire.reply import Notice

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import Limits
 from embedgauge.encoders.graph import Graph
 from embedgauge.encoders.manifest import TabularManifest
 from embedgauge.encoders.partitions import partition_masks
-from embedgauge.limits import Limits
 
 _ROWS_PER_RUN = 1024
 

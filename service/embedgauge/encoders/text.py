@@ -7,10 +7,10 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import Limits
 from embedgauge.encoders.graph import Graph, blame, fetch
 from embedgauge.encoders.manifest import Pooling, TextManifest
 from embedgauge.errors import InvalidInputError
-from embedgauge.limits import Limits
 
 # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
 _TOKENS_PER_RUN = {"CPUExecutionProvider": 512, "CUDAExecutionProvider": 16_384}

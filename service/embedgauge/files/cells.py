@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import NonFiniteError, TooLargeError, quote
 from embedgauge.files.printed import looks_printed, parse_printed
 from embedgauge.files.table import CellError, Cells
-from embedgauge.limits import Limits
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 NON_FINITE = {"nan", "-nan", "inf", "-inf", "infinity", "-infinity"}

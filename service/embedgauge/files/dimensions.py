@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.roles import VECTORS, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.cells import NON_FINITE, holds_vectors, sample_numbers
 from embedgauge.files.names import find_named, find_usual, listing, only
 from embedgauge.files.table import SAMPLE_ROWS, Cells, Table
-from embedgauge.roles import VECTORS, fold, is_bookkeeping
 
 _NUMBERED = re.compile(r"(\D*|.*\D)(\d{1,6})(\D?)", re.DOTALL)
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")

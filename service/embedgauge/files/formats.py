@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import UnsupportedMediaTypeError
 from embedgauge.files.table import Table
 from embedgauge.files.text import suffix_of
-from embedgauge.limits import Limits
 
 _PICKLES = {".pkl", ".pickle", ".pt", ".pth", ".joblib"}
 

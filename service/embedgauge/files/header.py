@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from embedgauge.batch.roles import fold
 from embedgauge.errors import InvalidInputError
 from embedgauge.files.cells import NUMBER
 from embedgauge.files.printed import looks_printed
 from embedgauge.files.records import Record, is_value, usual_width
 from embedgauge.files.table import check_distinct
-from embedgauge.roles import fold
 
 _MOST_TITLE_LINES = 3
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from embedgauge.batch.labels import Label, read_column
+from embedgauge.batch.roles import Role
 from embedgauge.errors import quote
 from embedgauge.files.cells import holds_vectors, sample_numbers
 from embedgauge.files.names import find_named, find_usual
 from embedgauge.files.table import CellError, Cells, Table
-from embedgauge.labels import Label, read_column
-from embedgauge.roles import Role
 
 # Each writes one integer in one way only: plainly, as pandas does beside a gap, as numpy.savetxt.
 _INTEGER_STYLES = (

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.labels import Label
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.roles import TEXT, is_bookkeeping
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 from embedgauge.files.cells import holds_vectors, to_finite_float32, to_numbers
 from embedgauge.files.formats import open_table
 from embedgauge.files.identities import check_filled, to_values
-from embedgauge.files.layout import USUAL_LAYOUT, Layout
+from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec
 from embedgauge.files.metadata import read_metadata
 from embedgauge.files.names import find_named, find_usual, header_words, listing, only
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import CellError, Piece, Table, errors_naming
 from embedgauge.files.text import open_lines, suffix_of
-from embedgauge.labels import Label
-from embedgauge.limits import DEFAULT_LIMITS, Limits
-from embedgauge.roles import TEXT, is_bookkeeping
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Inputs:
 
 def read_inputs(
     path: Path,
-    layout: Layout = USUAL_LAYOUT,
+    layout: ColumnSpec = USUAL_LAYOUT,
     columns: Sequence[str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
     by: str | None = None,

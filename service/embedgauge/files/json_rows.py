@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError
 from embedgauge.files.names import check_latecomers, note_options
 from embedgauge.files.table import (
@@ -19,7 +20,6 @@ from embedgauge.files.table import (
     check_lengths,
 )
 from embedgauge.files.text import BLOCK_CHARACTERS, open_text, read_lines, suffix_of
-from embedgauge.limits import Limits
 
 _PIECE_ROWS = 1024
 _MOST_COLUMNS = 50_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnSpec:
     """Each name is that of a column, a JSON key or an array. None looks for the usual names."""
 
     # One column of vectors, or a pattern such as `dim_*` for one column for each dimension.
@@ -21,4 +21,4 @@ class Layout:
     lenient: bool = False
 
 
-USUAL_LAYOUT = Layout()
+USUAL_LAYOUT = ColumnSpec()

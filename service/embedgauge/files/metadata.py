@@ -3,17 +3,17 @@
 from itertools import islice
 from pathlib import Path
 
+from embedgauge.batch.labels import Label, as_text
+from embedgauge.batch.limits import Limits
+from embedgauge.batch.roles import IDS, LABELS, fold
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.formats import open_table
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.names import header_words, listing
 from embedgauge.files.records import split_records
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, check_distinct, errors_naming
 from embedgauge.files.text import open_text, read_lines, suffix_of
-from embedgauge.labels import Label, as_text
-from embedgauge.limits import Limits
-from embedgauge.roles import IDS, LABELS, fold
 
 # The projector's own names, as TensorBoard's writers and its tutorial give them.
 _PROJECTOR_VECTORS = ("tensors.tsv", "vectors.tsv", "vecs.tsv")
@@ -32,7 +32,7 @@ def find_projector_pair(path: Path) -> tuple[Path, Path] | None:
 
 
 def read_metadata(
-    layout: Layout, by: str | None, main: Scan, known: Identities, limits: Limits
+    layout: ColumnSpec, by: str | None, main: Scan, known: Identities, limits: Limits
 ) -> tuple[Identities, list[str]]:
     """What the main file's rows are once `layout.labels` is read too, and notes about that."""
     assert layout.labels is not None
@@ -42,7 +42,7 @@ def read_metadata(
         label = layout.label_column if others or fold(first) in IDS.usual else first
         row_id = None if known.ids and layout.id_column not in table.sample else layout.id_column
         scan = Scan(
-            table, Layout(label_column=label, id_column=row_id), None if known.slices else by
+            table, ColumnSpec(label_column=label, id_column=row_id), None if known.slices else by
         )
         if scan.roles["labels"] is None:
             raise InvalidInputError(

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from embedgauge.batch.roles import IDS, LABELS, TEXT, VECTORS, Role, fold
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.layout import Layout
-from embedgauge.roles import IDS, LABELS, TEXT, VECTORS, Role, fold
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.wire.options import Options
 
 
-def header_words(layout: Layout, more: Iterable[str | None] = ()) -> set[str]:
+def header_words(layout: ColumnSpec, more: Iterable[str | None] = ()) -> set[str]:
     """Names that mark a line of a text file as its header."""
     given = (layout.vector_column, layout.label_column, layout.id_column, layout.input_column)
     words = {fold(name) for name in (*given, *layout.ignore_columns, *more) if name}

@@ -13,18 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
+from embedgauge.batch.labels import Labels
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.roles import LABELS, VECTORS, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 from embedgauge.files.cells import sample_numbers, to_finite_float32, to_numbers, to_vectors
 from embedgauge.files.dimensions import VectorColumns, find_vectors
 from embedgauge.files.formats import open_table
-from embedgauge.files.layout import USUAL_LAYOUT, Layout
+from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec
 from embedgauge.files.metadata import find_projector_pair, read_metadata
 from embedgauge.files.names import header_words, listing
 from embedgauge.files.scan import Identities, Scan
 from embedgauge.files.table import Piece, errors_naming
-from embedgauge.labels import Labels
-from embedgauge.limits import DEFAULT_LIMITS, Limits
-from embedgauge.roles import LABELS, VECTORS, fold, is_bookkeeping
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +59,20 @@ class VectorFile:
         return vectors
 
 
-def read_batch(path: Path, layout: Layout = USUAL_LAYOUT, limits: Limits = DEFAULT_LIMITS) -> Batch:
+def read_batch(
+    path: Path, layout: ColumnSpec = USUAL_LAYOUT, limits: Limits = DEFAULT_LIMITS
+) -> Batch:
     return read_vector_file(path, layout, limits).take()
 
 
-def read_vector_file(path: Path, layout: Layout, limits: Limits) -> VectorFile:
+def read_vector_file(path: Path, layout: ColumnSpec, limits: Limits) -> VectorFile:
     """The file in memory, refused as soon as it proves too large for one batch."""
     return _read(Path(path), layout, None, limits, io.BytesIO())
 
 
 @contextmanager
 def spool_vector_file(
-    path: Path, layout: Layout, limits: Limits, by: str | None = None
+    path: Path, layout: ColumnSpec, limits: Limits, by: str | None = None
 ) -> Iterator[VectorFile]:
     """A file of any length. Only its labels and ids stay in memory."""
     with tempfile.TemporaryFile(prefix="embedgauge-") as spool:
@@ -78,7 +80,7 @@ def spool_vector_file(
 
 
 def _read(
-    path: Path, layout: Layout, by: str | None, limits: Limits, spool: IO[bytes]
+    path: Path, layout: ColumnSpec, by: str | None, limits: Limits, spool: IO[bytes]
 ) -> VectorFile:
     notes = []
     if pair := find_projector_pair(path):

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch.labels import Label
+from embedgauge.batch.roles import IDS, LABELS, fold
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.identities import (
     check_filled,
@@ -16,11 +18,9 @@ from embedgauge.files.identities import (
     to_labels,
     to_values,
 )
-from embedgauge.files.layout import Layout
+from embedgauge.files.layout import ColumnSpec
 from embedgauge.files.names import find_named
 from embedgauge.files.table import CellError, Piece, Table
-from embedgauge.labels import Label
-from embedgauge.roles import IDS, LABELS, fold
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Identities:
 
 class Scan:
     def __init__(
-        self, table: Table, layout: Layout, by: str | None = None, reserved: Sequence[str] = ()
+        self, table: Table, layout: ColumnSpec, by: str | None = None, reserved: Sequence[str] = ()
     ) -> None:
         """`reserved` names columns that are a model's inputs, whatever they are called."""
         if table.is_empty:
@@ -65,7 +65,9 @@ class Scan:
             self.roles["labels"] = None
 
     @classmethod
-    def of(cls, table: Table, layout: Layout, by: str | None, reserved: Sequence[str] = ()) -> Self:
+    def of(
+        cls, table: Table, layout: ColumnSpec, by: str | None, reserved: Sequence[str] = ()
+    ) -> Self:
         """Leaves to another file, if there is one, the columns that this table lacks."""
         names = set(map(fold, table.sample))
         if layout.lenient:

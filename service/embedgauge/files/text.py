@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
+from embedgauge.batch.limits import MIB
 from embedgauge.errors import TooLargeError, UndecodableError
 from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, damaged
-from embedgauge.limits import MIB
 
 BLOCK_CHARACTERS = 8 * MIB
 LONGEST_LINE = 16 * MIB

@@ -1,1 +1,1 @@
-"""The maths. Needs only torch and numpy."""
+"""The scores: their formulas, and the one table of them."""

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from embedgauge.catalog import Params
-from embedgauge.scores.folds import (
+from embedgauge.engine.order import Floats, Integers, SweepOrder
+from embedgauge.engine.reductions import (
     NEGATIVES,
     OTHERS,
     POSITIVES,
@@ -16,26 +16,26 @@ from embedgauge.scores.folds import (
     LogSumExp,
     Sum,
 )
-from embedgauge.scores.layout import Floats, Integers, Layout
+from embedgauge.engine.space import Logits
+from embedgauge.engine.terms import WEIGHTED_BY_CLASS_SIZE, Definition, Facts, Terms
 from embedgauge.scores.measurement import Estimate
-from embedgauge.scores.space import Logits
-from embedgauge.scores.terms import WEIGHTED_BY_CLASS_SIZE, Definition, Facts, Terms
+from embedgauge.scores.table import Params
 
 _NATS_PER_BIT = math.log(2)
 _GAIN_PARAMS = Params(similarity="cosine", temperature=0.07, base_temperature=0.07)
 
 
-def supervised(layout: Layout, params: Params) -> Definition:
+def supervised(layout: SweepOrder, params: Params) -> Definition:
     return _vpcl(params, POSITIVES, layout.class_size - 1)
 
 
-def self_supervised(layout: Layout, params: Params) -> Definition:
+def self_supervised(layout: SweepOrder, params: Params) -> Definition:
     siblings = np.full(layout.size, layout.partitions - 1)
     # A row brings its own positives, so rows are as good as independent.
     return replace(_vpcl(params, SIBLINGS, siblings), dependence=1)
 
 
-def gain(layout: Layout, params: Params) -> Definition:
+def gain(layout: SweepOrder, params: Params) -> Definition:
     def finish(loss: Estimate) -> Estimate:
         assert loss.value is not None
         assert loss.terms is not None
@@ -45,7 +45,7 @@ def gain(layout: Layout, params: Params) -> Definition:
     return replace(supervised(layout, _GAIN_PARAMS), finish=finish)
 
 
-def paper(layout: Layout, params: Params) -> Definition:
+def paper(layout: SweepOrder, params: Params) -> Definition:
     logits = Logits(params.similarity, params.temperature)
     negatives, positives = LogSumExp(logits, NEGATIVES), Sum(logits, POSITIVES)
 
@@ -61,7 +61,7 @@ def paper(layout: Layout, params: Params) -> Definition:
     return Definition((negatives, positives), terms, finish, dependence=WEIGHTED_BY_CLASS_SIZE)
 
 
-def uniformity(layout: Layout, params: Params) -> Definition:
+def uniformity(layout: SweepOrder, params: Params) -> Definition:
     # Between unit vectors exp(-2d) is exp(4 cos - 4).
     others = LogSumExp(Logits("cosine", 0.25), OTHERS)
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from embedgauge.catalog import Needs
-from embedgauge.scores.layout import Layout
-from embedgauge.scores.space import Space
+from embedgauge.engine.order import SweepOrder
+from embedgauge.engine.space import Space
+from embedgauge.scores.table import Needs
 
 # Collapsed means that this share of the batch lies within this much of its length of one point.
 _COLLAPSED_SHARE = 0.9
 _COLLAPSED_SPREAD = 5e-5
 
 
-def unmet_need(needs: Needs, layout: Layout, labelled: bool) -> str | None:
+def unmet_need(needs: Needs, layout: SweepOrder, labelled: bool) -> str | None:
     largest_class = layout.class_sizes.max()
     checks = (
         (Needs.LABELS, labelled, "the batch has no labels"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.catalog import DEFAULT_PARAMS, Params
+from embedgauge.scores.table import DEFAULT_PARAMS, Params
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.scores.folds import NEGATIVES, PEERS, Argmax, Extremes
-from embedgauge.scores.layout import Floats, Layout
+from embedgauge.engine.order import Floats, SweepOrder
+from embedgauge.engine.precision import first_dtype, redo
+from embedgauge.engine.ranks import Column, WholeRows
+from embedgauge.engine.reductions import NEGATIVES, PEERS, Argmax, Extremes
+from embedgauge.engine.space import Closeness
+from embedgauge.engine.sweep import Progress
+from embedgauge.engine.terms import MANY_NEIGHBOURS, ONE_NEIGHBOUR, Definition, Facts, Terms
 from embedgauge.scores.measurement import Neighbours
-from embedgauge.scores.precision import first_dtype, redo
-from embedgauge.scores.ranks import Column, WholeRows
-from embedgauge.scores.space import Closeness
-from embedgauge.scores.sweep import Progress
-from embedgauge.scores.terms import MANY_NEIGHBOURS, ONE_NEIGHBOUR, Definition, Facts, Terms
 
 NEAREST_PEER = Extremes(Closeness(), PEERS)
 NEAREST_NEGATIVE = Extremes(Closeness(), NEGATIVES)
@@ -40,7 +40,7 @@ RANK_FORMULAS: dict[str, RankFormula] = {
 }
 
 
-def precision_at_1(layout: Layout) -> Definition:
+def precision_at_1(layout: SweepOrder) -> Definition:
     def terms(facts: Facts) -> Terms:
         nearest = _nearest(facts)
         error = facts.distance_error(nearest).sum(axis=1)
@@ -55,7 +55,7 @@ def precision_at_1(layout: Layout) -> Definition:
     )
 
 
-def ranking(layout: Layout, panel: WholeRows, name: str) -> Definition:
+def ranking(layout: SweepOrder, panel: WholeRows, name: str) -> Definition:
     def terms(facts: Facts) -> Terms:
         peers, negatives = _peers(layout), layout.size - layout.class_size
         values = RANK_FORMULAS[name](facts.readings[panel].T, np.maximum(peers, 1), negatives)
@@ -70,7 +70,7 @@ def ranking(layout: Layout, panel: WholeRows, name: str) -> Definition:
     return Definition(folds, terms, smooth=False, dependence=dependence)
 
 
-def silhouette(layout: Layout, panel: WholeRows) -> Definition:
+def silhouette(layout: SweepOrder, panel: WholeRows) -> Definition:
     def terms(facts: Facts) -> Terms:
         peers, found = _peers(layout), facts.readings[panel].T
         within = found[Column.OWN_CLASS_DISTANCE_SUM] / np.maximum(peers, 1)
@@ -101,7 +101,7 @@ def neighbours(facts: Facts, progress: Progress | None) -> Neighbours:
     )
 
 
-def _peers(layout: Layout) -> NDArray[np.int64]:
+def _peers(layout: SweepOrder) -> NDArray[np.int64]:
     return layout.class_size - layout.partitions
 
 

@@ -3,11 +3,12 @@
 import numpy as np
 
 from embedgauge.batch import make_batch
-from embedgauge.catalog import SCORES
+from embedgauge.engine.compute import Compute
+from embedgauge.engine.precision import SMALL_BATCH
 from embedgauge.errors import DeviceError
-from embedgauge.scores.engine import measure
+from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
-from embedgauge.scores.precision import SMALL_BATCH
+from embedgauge.scores.table import SCORES
 
 
 def self_check(device: str) -> None:
@@ -15,7 +16,7 @@ def self_check(device: str) -> None:
     size = SMALL_BATCH + 64
     vectors = np.random.default_rng(0).standard_normal((size, 64), np.float32) / 8
     labels = np.arange(size) % 9
-    scores = measure(make_batch(vectors, labels), Request(tuple(SCORES)), device).scores
+    scores = measure(make_batch(vectors, labels), Request(tuple(SCORES)), Compute(device)).scores
 
     exact = vectors.astype(np.float64)
     products = exact @ exact.T

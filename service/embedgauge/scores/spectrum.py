@@ -3,18 +3,18 @@
 import numpy as np
 import torch
 
-from embedgauge.scores.devices import row_chunks
-from embedgauge.scores.layout import Layout, Vectors
+from embedgauge.engine.devices import row_chunks
+from embedgauge.engine.order import SweepOrder, Vectors
+from embedgauge.engine.terms import Terms
 from embedgauge.scores.measurement import Estimate
-from embedgauge.scores.terms import Terms
 
 
-def mean_norm(layout: Layout, vectors: Vectors) -> Estimate:
+def mean_norm(layout: SweepOrder, vectors: Vectors) -> Estimate:
     lengths = vectors.lengths[layout.order]
     return Terms(lengths, np.zeros_like(lengths), np.ones(layout.size, bool)).estimate(layout)
 
 
-def effective_rank(layout: Layout, vectors: Vectors) -> Estimate:
+def effective_rank(layout: SweepOrder, vectors: Vectors) -> Estimate:
     if not vectors.lengths.any():
         return Estimate(None, reason="every vector is zero")
     order = torch.as_tensor(layout.order, device=vectors.raw.device)

@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from embedgauge.catalog import Params
-from embedgauge.scores.folds import NEGATIVES, POSITIVES, Extremes
-from embedgauge.scores.layout import Floats, Layout
-from embedgauge.scores.space import Closeness
-from embedgauge.scores.terms import Definition, Facts, Terms
+from embedgauge.engine.order import Floats, SweepOrder
+from embedgauge.engine.reductions import NEGATIVES, POSITIVES, Extremes
+from embedgauge.engine.space import Closeness
+from embedgauge.engine.terms import Definition, Facts, Terms
+from embedgauge.scores.table import Params
 
 _COLUMNS_AT_ONCE = 32
 
 
-def batch_hard(layout: Layout, params: Params) -> Definition:
+def batch_hard(layout: SweepOrder, params: Params) -> Definition:
     return _triplet(layout, params, with_positives=True)
 
 
-def negative_only(layout: Layout, params: Params) -> Definition:
+def negative_only(layout: SweepOrder, params: Params) -> Definition:
     return _triplet(layout, params, with_positives=False)
 
 
-def _triplet(layout: Layout, params: Params, *, with_positives: bool) -> Definition:
+def _triplet(layout: SweepOrder, params: Params, *, with_positives: bool) -> Definition:
     counts = np.minimum(layout.size - layout.class_size, min(params.k, layout.size))
     most = int(counts.max())
     nearest = Extremes(Closeness(), NEGATIVES, most)

@@ -12,7 +12,7 @@ from embedgauge.errors import (
     UploadTimeoutError,
     quote,
 )
-from embedgauge.evaluate.job import Job
+from embedgauge.jobs.job import Job
 from embedgauge.server.queue import Place, Queue
 from embedgauge.server.requests import BATCH_ROUTES, ClientLeftError, read_query
 from embedgauge.server.settings import Settings

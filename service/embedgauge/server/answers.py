@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.monitor.monitor import Monitor
+from embedgauge.exporter.monitor import Monitor
 from embedgauge.server.logs import request_id
 from embedgauge.server.metrics import ServiceMetrics
 from embedgauge.server.problems import problem_response

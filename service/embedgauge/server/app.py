@@ -12,9 +12,9 @@ from embedgauge.server.access import AccessMiddleware
 from embedgauge.server.admission import AdmissionMiddleware
 from embedgauge.server.answers import AnswerMiddleware
 from embedgauge.server.openapi import describe
-from embedgauge.server.parts import Parts
-from embedgauge.server.probes.routes import probes_router
+from embedgauge.server.probe_routes import probes_router
 from embedgauge.server.routes import router
+from embedgauge.server.state import AppState
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _KnownRoutesMiddleware:
         await self.app(scope, receive, send)
 
 
-def create_app(parts: Parts) -> FastAPI:
+def create_app(parts: AppState) -> FastAPI:
     """For HTTP only: whoever serves it starts and stops `parts`."""
     app = FastAPI(
         title="embedgauge",

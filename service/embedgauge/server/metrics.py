@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from embedgauge.monitor.collector import Point, families
+from embedgauge.exporter.collector import Point, families
 from embedgauge.server.queue import Queue
 from embedgauge.workers.pool import Pool, WorkerStatus
 

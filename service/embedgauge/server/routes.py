@@ -11,11 +11,11 @@ from embedgauge.errors import (
     NoWorkerError,
     StorageError,
 )
-from embedgauge.evaluate.job import Outcome
+from embedgauge.jobs.job import Outcome
 from embedgauge.server.openapi import BATCH_ERRORS, DELETE_ERRORS, batch_operation, query_parameters
-from embedgauge.server.parts import Parts
 from embedgauge.server.problems import problems
 from embedgauge.server.requests import ClientLeftError, RouteQuery
+from embedgauge.server.state import AppState
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.models import ModelList
 from embedgauge.wire.options import Name
@@ -144,8 +144,8 @@ async def readiness(request: Request) -> Health:
     return Health()
 
 
-def _parts(request: Request) -> Parts:
-    parts: Parts = request.app.state.parts
+def _parts(request: Request) -> AppState:
+    parts: AppState = request.app.state.parts
     return parts
 
 

@@ -8,13 +8,13 @@ import signal
 import socket
 from collections.abc import Mapping
 
-from embedgauge.monitor.store import Store
 from embedgauge.server.access import Tokens
 from embedgauge.server.app import create_app
 from embedgauge.server.listener import DrainingServer, listen
 from embedgauge.server.logs import start_logging
-from embedgauge.server.parts import Parts, build_parts
 from embedgauge.server.settings import Settings
+from embedgauge.server.state import AppState, build_parts
+from embedgauge.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def is_exposed(address: str, tokens: Tokens) -> bool:
     return not tokens and not ipaddress.ip_address(address).is_loopback
 
 
-async def _run(parts: Parts, server: DrainingServer, listener: socket.socket) -> None:
+async def _run(parts: AppState, server: DrainingServer, listener: socket.socket) -> None:
     try:
         await parts.pool.start()
         async with parts.probes.running():
@@ -55,7 +55,7 @@ async def _run(parts: Parts, server: DrainingServer, listener: socket.socket) ->
         parts.monitor.journal.close()
 
 
-def _announce(parts: Parts, listener: socket.socket) -> None:
+def _announce(parts: AppState, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     scheme = "https" if parts.settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
+from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.errors import InvalidOptionError
-from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
-from embedgauge.limits import DEFAULT_LIMITS, MIB, Limits
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 from embedgauge.wire.options import OptionSet
 
 Count = Annotated[int, Field(ge=1)]

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
+from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import (
     InvalidOptionError,
     TooLargeError,
@@ -14,7 +15,6 @@ from embedgauge.errors import (
     quote,
     unknown_name,
 )
-from embedgauge.limits import MIB, Limits
 from embedgauge.wire.fields import check_field_shape
 from embedgauge.wire.json_body import JSON_TYPE, JsonBody
 from embedgauge.wire.npz import NPZ_TYPE, NpzArchive

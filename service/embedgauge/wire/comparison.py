@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from embedgauge.catalog import Direction
-from embedgauge.labels import Label
+from embedgauge.batch.labels import Label
+from embedgauge.scores.table import Direction
 from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
 
 GateOutcome = Literal["pass", "fail", "inconclusive"]

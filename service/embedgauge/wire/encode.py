@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
+from embedgauge.batch.labels import Label, read_column
+from embedgauge.batch.limits import MIB
 from embedgauge.errors import InvalidInputError
-from embedgauge.labels import Label, read_column
-from embedgauge.limits import MIB
 from embedgauge.wire.npz import NPZ_TYPE, encode_npz
 
 _MOST_PADDING = 64 * MIB

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from embedgauge.labels import Label
+from embedgauge.batch.labels import Label
 from embedgauge.wire.reply import Reply, optional
 
 

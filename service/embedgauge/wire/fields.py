@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from embedgauge.batch.limits import Limits
+from embedgauge.batch.vectors import check_shape
 from embedgauge.errors import TooLargeError, quote
-from embedgauge.limits import Limits
-from embedgauge.vectors import check_shape
 
 # With the axes that each must have; a candidate may be shaped like either.
 VECTOR_FIELDS = {"embeddings": 2, "features": 3, "candidate": None}

@@ -11,8 +11,8 @@ import numpy as np
 import simdjson
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import Limits
 from embedgauge.errors import InvalidInputError
-from embedgauge.limits import Limits
 from embedgauge.wire.fields import VECTOR_FIELDS, check_field_shape
 from embedgauge.wire.json_text import count_containers, parse_object
 

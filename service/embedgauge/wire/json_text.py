@@ -9,8 +9,8 @@ import numpy as np
 import simdjson
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError, quote
-from embedgauge.limits import MIB, Limits
 
 _MAX_DEPTH = 32
 _MAX_KEYS = 256

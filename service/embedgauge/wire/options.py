@@ -6,8 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from embedgauge.catalog import DEFAULT_PARAMS, SCORES, MarginType, Params, Similarity, default_panel
 from embedgauge.errors import InvalidOptionError, unknown_name
+from embedgauge.scores.table import (
+    DEFAULT_PARAMS,
+    SCORES,
+    MarginType,
+    Params,
+    Similarity,
+    default_panel,
+)
 
 
 def _printable(name: str) -> str:

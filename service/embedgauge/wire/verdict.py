@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from embedgauge.labels import Label
+from embedgauge.batch.labels import Label
 from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
 
 Status = Literal["ok", "degraded", "inconclusive"]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from embedgauge.evaluate.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
-from embedgauge.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 
 VERSION = metadata.version("embedgauge")
 

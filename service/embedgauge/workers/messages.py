@@ -9,7 +9,7 @@ from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.evaluate.job import Job
+from embedgauge.jobs.job import Job
 
 # Made and opened by workers. The front only passes it on, so it may hold what needs torch.
 Parcel: TypeAlias = object
@@ -26,7 +26,7 @@ class RunJob:
 
 @dataclass(frozen=True, eq=False)
 class RunShare:
-    sweep: Parcel
+    work: Parcel
     index: int
     count: int
 
@@ -41,9 +41,9 @@ class FindBaseline:
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Offers a sweep to idle workers in `count` shares. Answered as `NextShare` is."""
+    """Offers work to idle workers in `count` shares. Answered as `NextShare` is."""
 
-    sweep: Parcel
+    work: Parcel
     count: int
 
 

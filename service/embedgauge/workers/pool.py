@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from embedgauge.evaluate.job import Job, Outcome
+from embedgauge.jobs.job import Job, Outcome
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import json
 import sys
 
+from embedgauge.engine.devices import resolve_devices
 from embedgauge.errors import DeviceError
-from embedgauge.scores.devices import resolve_devices
 
 if __name__ == "__main__":
     try:

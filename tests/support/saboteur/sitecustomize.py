@@ -6,6 +6,7 @@ A job's `version` names the fault, and files in $FAULTS_FOLDER are the switches 
 import os
 import sys
 import time
+from functools import wraps
 from pathlib import Path
 
 
@@ -35,35 +36,37 @@ def _break_context(device):
 
 
 def _sabotage(folder):
-    from embedgauge.evaluate import run
-    from embedgauge.scores import engine
+    from embedgauge.jobs import operations as run
+    from embedgauge.scores import measure as engine
 
     run_job, sweep_share = run.run_job, engine.sweep_share
 
-    def faulty_job(job, bench):
+    def faulty_job(job, context):
         with (folder / "jobs").open("a") as trace:
             print(job.query.get("encoder"), file=trace)
         match job.query.get("version"):
             case "hold":
-                _hold(folder, bench.progress)
+                _hold(folder, context.compute.progress)
             case "hold-deaf":
                 _hold(folder, None)
             case "break-context":
-                _break_context(bench.device)
+                _break_context(context.compute.device)
             case "bug":
                 raise KeyError(job.query["dataset"])
             case "out-of-memory":
                 raise MemoryError
-        return run_job(job, bench)
+        return run_job(job, context)
 
-    def faulty_share(batch, request, device, index, count, *, progress):
+    def faulty_share(batch, request, compute, index, count):
         if (folder / "hold-shares").exists():
-            _hold(folder, progress)
-        share = sweep_share(batch, request, device, index, count, progress=progress)
+            _hold(folder, compute.progress)
+        share = sweep_share(batch, request, compute, index, count)
         with (folder / "shares").open("a") as trace:
             print(os.getpid(), file=trace)
         return share
 
+    # Shares are pickled by name.
+    faulty_share = wraps(sweep_share)(faulty_share)
     run.run_job, engine.sweep_share = faulty_job, faulty_share
 
 

@@ -1,0 +1,1 @@
+"""The release gate: two encoders on the same rows."""

@@ -1,0 +1,1 @@
+"""Pairwise arithmetic, exact and in bounded memory. Needs only torch and numpy."""

@@ -1,0 +1,1 @@
+"""The ways to reduce a tile, each for the devices that it suits."""

@@ -1,0 +1,30 @@
+"""Where long work runs: on which device, who hears of its progress, and who can take a share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Told the finished part of one pass, from 0 to 1. It stops the work by raising.
+Progress = Callable[[float], None]
+# Does share `index` of `count`. It may run in another process, so it and its result must pickle.
+Work = Callable[["Compute", int, int], T]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """This process alone. A pool's workers have a subclass that lends work to the idle ones."""
+
+    device: str = "cpu"
+    progress: Progress | None = None
+
+    def count_shares(self, pairs: int) -> int:
+        """Into how many shares it pays to cut work on that many pairs of vectors."""
+        return 1
+
+    def run_shares(self, work: Work[T], count: int) -> list[T]:
+        return [work(self, index, count) for index in range(count)]
+
+
+CPU = Compute()

@@ -1,0 +1,56 @@
+"""Running one task on each of torch's CPU threads.
+
+A tile that one thread multiplies and reduces alone stays in that core's cache. The tasks run on
+torch's own OpenMP team: inside it torch starts no further threads, and no second pool of threads
+has to compete with the team's idle spinning.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from embedgauge.engine.devices import row_chunks
+
+_Result = TypeVar("_Result")
+_Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_parallel: Any = None
+if sys.platform == "linux" and torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    _parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+
+
+def available_lanes(device: torch.device) -> int:
+    return torch.get_num_threads() if device.type == "cpu" and _parallel else 1
+
+
+def over_rows(task: Callable[[slice], torch.Tensor], matrix: torch.Tensor) -> list[torch.Tensor]:
+    """The task's result for each chunk of the matrix's rows, in order."""
+    chunks = row_chunks(matrix)
+    count = min(available_lanes(matrix.device), len(chunks))
+    done = run_lanes(lambda lane, _: [task(rows) for rows in chunks[lane::count]], count)
+    return [done[index % count][index // count] for index in range(len(chunks))]
+
+
+def run_lanes(task: Callable[[int, threading.Event], _Result], count: int) -> list[_Result]:
+    """Each lane's result. When one raises, the event asks the others to stop."""
+    stop = threading.Event()
+    if count == 1:
+        return [task(0, stop)]
+    waiting, results, failures = iter(range(count)), {}, []
+
+    def body(_: object) -> None:
+        try:
+            with torch.inference_mode():
+                for lane in waiting:
+                    results[lane] = task(lane, stop)
+        except BaseException as failure:  # An exception cannot cross into C.
+            failures.append(failure)
+            stop.set()
+
+    _parallel(_Body(body), None, count, 0)
+    if failures:
+        raise failures[0]
+    return [results[lane] for lane in range(count)]

@@ -1,0 +1,127 @@
+"""Cutting the pairs of vectors into tiles, so that few tiles need a mask."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from embedgauge.engine.order import Integers, Kin, SweepOrder
+
+# About as many tile-sized buffers as are alive at once, masks and sorting included.
+_BUFFERS = 16
+_CPU_PANEL_PAIRS = 1 << 26
+
+
+@dataclass(frozen=True)
+class TileShape:
+    rows: int
+    columns: int
+
+    @classmethod
+    def for_device(
+        cls, device: torch.device, size: int, lanes: int, *, whole_rows: bool
+    ) -> "TileShape":
+        """With `whole_rows`, the distances from a tile's rows to all `size` vectors are kept."""
+        if device.type != "cuda":
+            rows, columns = _cpu_tile(size)
+            fitting = max(1, _CPU_PANEL_PAIRS // (size * lanes))
+            return cls(min(rows, fitting) if whole_rows else rows, columns)
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return cls.within(torch.cuda.mem_get_info(device)[0] + unused, size, whole_rows=whole_rows)
+
+    @classmethod
+    def within(cls, free_bytes: int, size: int, *, whole_rows: bool) -> "TileShape":
+        """Tiles large enough to hide kernel launches, in half of a GPU's free memory."""
+        pairs = max(1, min(free_bytes // 2 // (8 * _BUFFERS), 1 << 27))
+        # Tiles on the diagonal compute their pairs twice, so they stay a small share of the work.
+        rows = min(math.isqrt(pairs), max(1024, size // 16), 4096)
+        if whole_rows:
+            rows = max(1, min(rows, pairs // size))
+        return cls(rows, pairs // rows)
+
+    def halved(self) -> "TileShape":
+        return TileShape(max(1, self.rows // 2), max(1, self.columns // 2))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` counts anchors, `columns` the gallery. Its pairs are `closest` to `farthest` kin."""
+
+    rows: slice
+    columns: slice
+    closest: Kin
+    farthest: Kin
+    # A mirrored tile also stands for its transpose.
+    mirrored: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
+
+
+def triangle(layout: SweepOrder, shape: TileShape, anchors: range) -> Iterator[Tile]:
+    """Each pair whose earlier vector is among `anchors`, once."""
+    start = anchors.start
+    while start < anchors.stop:
+        stop = min(start + shape.rows, anchors.stop)
+        # Ending on a class's edge leaves the tiles beside the diagonal with strangers only.
+        if stop < anchors.stop:
+            edge = layout.span(Kin.PEER, stop).start
+            stop = edge if edge > start + shape.rows // 2 else stop
+        rows, ends = slice(start, stop), (start, stop - 1)
+        yield Tile(rows, rows, *_kinship(layout, ends, rows), mirrored=False)
+        cuts = [stop, *(layout.span(kin, stop - 1).stop for kin in (Kin.SIBLING, Kin.PEER))]
+        for columns in _pieces([*cuts, layout.size], shape.columns):
+            yield Tile(rows, columns, *_kinship(layout, ends, columns), mirrored=True)
+        start = stop
+
+
+def panels(layout: SweepOrder, shape: TileShape, anchors: Integers, part: range) -> Iterator[Tile]:
+    """That part of `anchors`, which ascend, against every vector, from left to right."""
+    for rows in _pieces([part.start, part.stop], shape.rows):
+        ends = int(anchors[rows.start]), int(anchors[rows.stop - 1])
+        kindred = layout.span(Kin.PEER, ends[0]).start, layout.span(Kin.PEER, ends[1]).stop
+        for columns in _pieces([0, *kindred, layout.size], shape.columns):
+            yield Tile(rows, columns, *_kinship(layout, ends, columns), mirrored=False)
+
+
+def share_of(size: int, index: int, count: int, symmetric: bool) -> range:
+    """The anchors of one of `count` equal shares of the work."""
+
+    def start(share: int) -> int:
+        if not symmetric:
+            return size * share // count
+        # The tiles on the diagonal reach this far below it, and widen the triangle.
+        overhang = _cpu_tile(size)[0] / 2
+        area_left = ((size + overhang) ** 2 - overhang**2) * (1 - share / count)
+        return size - round(math.sqrt(area_left + overhang**2) - overhang)
+
+    return range(start(index), start(index + 1))
+
+
+def _cpu_tile(size: int) -> tuple[int, int]:
+    """Larger tiles multiply faster, but repeat more pairs on the diagonal."""
+    return (256, 1024) if size < 16384 else (512, 1536)
+
+
+def _pieces(cuts: list[int], longest: int) -> Iterator[slice]:
+    for start, stop in pairwise(cuts):
+        count = -(-(stop - start) // longest)
+        for piece in range(count):
+            yield slice(*(start + (stop - start) * end // count for end in (piece, piece + 1)))
+
+
+def _kinship(layout: SweepOrder, ends: tuple[int, int], columns: slice) -> tuple[Kin, Kin]:
+    """The closest and farthest that anchors between `ends` can be to those columns."""
+    closest = farthest = Kin.STRANGER
+    for kin in (Kin.PEER, Kin.SIBLING, Kin.SELF):
+        top, bottom, left, right = (
+            layout.group(kin, position) for position in (*ends, columns.start, columns.stop - 1)
+        )
+        if top <= right and left <= bottom:
+            closest = kin
+        if top == bottom == left == right:
+            farthest = kin
+    return closest, farthest

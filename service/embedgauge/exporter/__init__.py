@@ -1,0 +1,1 @@
+"""What is remembered of each series, and its Prometheus metrics."""

@@ -1,0 +1,126 @@
+"""The monitor's state as Prometheus metrics."""
+
+from collections.abc import Iterable, Iterator
+from typing import get_args
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from embedgauge.exporter.monitor import Monitor
+from embedgauge.exporter.series import Series
+from embedgauge.scores.table import SCORES
+from embedgauge.storage.store import SeriesKey
+from embedgauge.wire.verdict import Status
+
+# A metric's name without the prefix, its labels, and its value.
+Point = tuple[str, dict[str, str], float]
+
+_DIRECTIONS = {"lower": " (lower is better)", "higher": " (higher is better)", "neither": ""}
+
+_HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.items()} | {
+    "score_positive_total": "Sum of a score's values above zero",
+    "score_negative_total": "Sum of the magnitudes of a score's values below zero",
+    "score_observations_total": "Batches for which a score was defined",
+    "last_scored_timestamp_seconds": "When the last batch was scored",
+    "batches_total": "Batches recorded",
+    "batch_rows": "Rows in the last batch",
+    "batch_partitions": "Vectors for each row in the last batch",
+    "batch_dimensions": "Dimensions of the last batch",
+    "batch_classes": "Classes in the last batch",
+    "collapsed": "1 if the last batch had collapsed to nearly one point",
+    "degraded": "1 if the last conclusive verdict was degraded",
+    "moved": "1 if the last batch had left the baseline's space",
+    "verdict_status": "1 for the status of the last verdict",
+    "verdicts_total": "Verdicts by status",
+    "last_degraded_timestamp_seconds": "When a batch was last degraded",
+    "last_moved_timestamp_seconds": "When a batch had last left the baseline's space",
+    "last_collapsed_timestamp_seconds": "When a batch had last collapsed",
+    "evidence_observed": "The value that the last verdict tested",
+    "evidence_expected": "The value that the last verdict expected of such a batch",
+    "evidence_low": "The lower edge of the last verdict's expected band",
+    "evidence_high": "The upper edge of the last verdict's expected band",
+    "evidence_z": "Standard errors from the expected value; negative is worse",
+    "refused_batches_total": "Batches answered with an error",
+    "last_refused_timestamp_seconds": "When a batch was last answered with this error",
+    "score_sets": "Score sets exported",
+    "max_score_sets": "The limit on score sets",
+    "unexported_batches_total": "Batches whose scores were left out because of that limit",
+    "state_write_failures_total": "Failed attempts to save the series",
+}
+
+
+def families(points: Iterable[Point], help_texts: dict[str, str]) -> Iterable[Metric]:
+    """Groups points by name. A name that ends in _total is a counter, and any other a gauge."""
+    grouped: dict[str, tuple[Metric, str]] = {}
+    for name, labels, value in points:
+        if name not in grouped:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            full_name = f"embedgauge_{name}"
+            grouped[name] = kind(full_name, help_texts[name]), full_name
+        family, full_name = grouped[name]
+        family.add_sample(full_name, labels, value)
+    return [family for family, _ in grouped.values()]
+
+
+class MonitorCollector(Collector):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterable[Metric]:
+        return families(self._points(), _HELP)
+
+    def _points(self) -> Iterator[Point]:
+        monitor, oldest = self._monitor, self._monitor.oldest
+        for key, series in monitor.series.copy().items():
+            labels = _labels_of(key)
+            yield from _scores(labels, series.since(oldest))
+            yield from _last_batch(labels, series)
+            yield from _verdicts(labels, series, oldest)
+        for (encoder, code), refusals in monitor.refusals.copy().items():
+            labels = {"encoder": encoder, "code": code}
+            yield "refused_batches_total", labels, refusals.total
+            yield "last_refused_timestamp_seconds", labels, refusals.last
+        yield "score_sets", {}, monitor.count_score_sets()
+        yield "max_score_sets", {}, monitor.max_score_sets
+        yield "unexported_batches_total", {}, monitor.unexported
+        yield "state_write_failures_total", {}, monitor.journal.failures
+
+
+def _labels_of(key: SeriesKey) -> dict[str, str]:
+    return dict(zip(("encoder", "version", "dataset"), key, strict=True))
+
+
+def _scores(labels: dict[str, str], series: Series) -> Iterator[Point]:
+    for reading in series.readings:
+        if reading.value is not None:
+            yield reading.score, labels | {"params": reading.params}, reading.value
+        if reading.observations:
+            summed = labels | {"score": reading.score, "params": reading.params}
+            yield "score_positive_total", summed, reading.positive
+            yield "score_negative_total", summed, reading.negative
+            yield "score_observations_total", summed, reading.observations
+
+
+def _last_batch(labels: dict[str, str], series: Series) -> Iterator[Point]:
+    yield "last_scored_timestamp_seconds", labels, series.last_scored
+    yield "batches_total", labels, series.batches
+    yield "collapsed", labels, series.collapsed
+    for axis, size in series.batch:
+        if size is not None:
+            yield f"batch_{axis}", labels, size
+    for event, when in series.last_events.items():
+        yield f"last_{event}_timestamp_seconds", labels, when
+
+
+def _verdicts(labels: dict[str, str], series: Series, oldest: float) -> Iterator[Point]:
+    for status in get_args(Status) if series.verdicts else ():
+        yield "verdicts_total", labels | {"status": status}, series.verdicts.get(status, 0)
+    if not (standing := series.standing):
+        return
+    yield "degraded", labels, standing.degraded
+    yield "moved", labels, standing.moved
+    for status in get_args(Status):
+        yield "verdict_status", labels | {"status": status}, status == standing.status
+    for evidence in standing.evidence if series.last_scored >= oldest else ():
+        for part in ("observed", "expected", "low", "high", "z"):
+            yield f"evidence_{part}", labels | {"score": evidence.score}, getattr(evidence, part)

@@ -1,1 +1,0 @@
-"""What outlives a request: stored state and Prometheus metrics."""

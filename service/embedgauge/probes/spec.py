@@ -1,0 +1,125 @@
+"""The probes file: one `[probes.NAME]` table for each probe."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, HttpUrl, JsonValue, SecretStr, model_validator
+
+from embedgauge.encoders.config import Table, check_table, read_toml
+from embedgauge.encoders.repository import ModelRepository
+from embedgauge.errors import ConfigError, InvalidInputError, quote, unknown_name
+from embedgauge.files.layout import ColumnSpec
+from embedgauge.wire.options import CompareOptions
+
+_ENDPOINT_KEYS = ("api", "api_key_env", "batch_size", "parameters")
+
+
+class _File(Table):
+    probes: dict[str, dict[str, Any]] = {}
+
+
+class ProbeTable(Table):
+    """A probe's own keys. Its other keys are the options of a comparison."""
+
+    set: str
+    interval_seconds: float = Field(gt=0)
+    timeout_seconds: float | None = Field(None, gt=0)
+    input_column: str | None = None
+    label_column: str | None = None
+    id_column: str | None = None
+    # Without url, a model of the repository; with it, the endpoint's name for its model.
+    model: str | None = None
+    url: HttpUrl | None = None
+    api: Literal["openai", "tei"] | None = None
+    api_key_env: str | None = None
+    # The most that text-embeddings-inference takes by default. It also keeps inputs of 8,192
+    # tokens under OpenAI's 300,000 for a request.
+    batch_size: int = Field(32, ge=1, le=2048)
+    parameters: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if self.url is None:
+            if given := [key for key in _ENDPOINT_KEYS if key in self.model_fields_set]:
+                raise ValueError(f"url: is required with {given[0]}")
+            if self.model is None:
+                raise ValueError("give model, or url and api")
+        elif self.url.username or self.url.password:
+            raise ValueError("url: must not hold credentials; use api_key_env")
+        elif self.api is None:
+            raise ValueError("api: is required with url; give 'openai' or 'tei'")
+        elif self.api == "openai" and self.model is None:
+            raise ValueError("model: is required by the openai API")
+        elif self.api == "tei" and self.model is not None:
+            raise ValueError("model: does not apply to tei, which serves one model")
+        return self
+
+
+@dataclass(frozen=True)
+class ProbeSpec:
+    name: str
+    table: ProbeTable
+    options: CompareOptions
+    set_path: Path
+    api_key: SecretStr | None
+
+    @property
+    def layout(self) -> ColumnSpec:
+        return ColumnSpec(
+            **self.table.model_dump(include={"input_column", "label_column", "id_column"})
+        )
+
+
+def read_probes(path: Path, models: ModelRepository) -> list[ProbeSpec]:
+    listing = models.list_models()
+    # A broken model fails its own probes when they run, and must not stop the service.
+    known = [model.name for model in listing.models] + [model.name for model in listing.broken]
+    tables = check_table(_File, read_toml(path), path).probes
+    specs = [_read_probe(path, name, values, known) for name, values in tables.items()]
+    owners: dict[tuple[str, str, str], str] = {}
+    for spec in specs:
+        series = (spec.options.encoder, spec.options.version, spec.options.dataset)
+        if (owner := owners.setdefault(series, spec.name)) != spec.name:
+            raise ConfigError(
+                f"{path}: probes.{spec.name}: encoder, version and dataset are those of "
+                f"probes.{owner}, so each would overwrite the other's scores"
+            )
+    return specs
+
+
+def _read_probe(path: Path, name: str, values: dict[str, Any], models: list[str]) -> ProbeSpec:
+    if not (name.isprintable() and 0 < len(name) <= 128):
+        raise ConfigError(f"{path}: the name {quote(name)} must be 1 to 128 printable characters")
+    place = f"{path}: probes.{name}"
+    keys = [*ProbeTable.model_fields, *CompareOptions.model_fields]
+    if unknown := [key for key in values if key not in keys]:
+        raise ConfigError(f"{place}: {unknown_name('key', unknown[0], keys)}")
+    own = {key: value for key, value in values.items() if key in ProbeTable.model_fields}
+    table = check_table(ProbeTable, own, place)
+    set_path = path.parent / table.set
+    if not set_path.is_file():
+        raise ConfigError(f"{place}: set: there is no file {quote(str(set_path), 200)}")
+    if table.url is None and table.model not in models:
+        hint = "" if models else "; give --models the folder that holds it"
+        raise ConfigError(f"{place}: {unknown_name('model', str(table.model), models)}{hint}")
+    given = {key: value for key, value in values.items() if key not in own}
+    try:
+        options = CompareOptions.parse({"encoder": name, "dataset": set_path.stem} | given)
+    except InvalidInputError as error:
+        raise ConfigError(f"{place}: {error.detail}") from None
+    return ProbeSpec(name, table, options, set_path, _read_key(place, table.api_key_env))
+
+
+def _read_key(place: str, variable: str | None) -> SecretStr | None:
+    if variable is None:
+        return None
+    # Errors do not repeat the variable's name, in case the key itself was pasted there.
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise ConfigError(f"{place}: api_key_env: must name an environment variable that is set")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ConfigError(f"{place}: api_key_env: the key must be ASCII without spaces")
+    return SecretStr(key)

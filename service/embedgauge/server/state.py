@@ -1,0 +1,65 @@
+"""The long-lived parts of a service, built from its settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from embedgauge.encoders.repository import ModelRepository
+from embedgauge.exporter.collector import MonitorCollector
+from embedgauge.exporter.monitor import Monitor
+from embedgauge.probes.service import Probes
+from embedgauge.server.access import Tokens
+from embedgauge.server.metrics import ServiceMetrics
+from embedgauge.server.queue import Queue
+from embedgauge.server.settings import Settings
+from embedgauge.storage.store import Store
+from embedgauge.workers.config import PoolConfig
+from embedgauge.workers.create import create_pool
+from embedgauge.workers.pool import Pool
+
+
+@dataclass(frozen=True)
+class AppState:
+    settings: Settings
+    tokens: Tokens
+    store: Store
+    models: ModelRepository
+    monitor: Monitor
+    queue: Queue
+    pool: Pool
+    probes: Probes
+    metrics: ServiceMetrics
+
+
+def build_parts(settings: Settings, store: Store, environment: Mapping[str, str]) -> AppState:
+    """Raises for whatever is misconfigured, and starts nothing."""
+    tokens = Tokens.load(settings, environment)
+    models = ModelRepository(settings.models)
+    monitor = Monitor(store, score_ttl=settings.score_ttl, max_score_sets=settings.max_score_sets)
+    queue = Queue(settings.max_queue_jobs, settings.max_queue_bytes, settings.deadline)
+    pool = create_pool(_pool_config(settings), store.find_baseline)
+    probes = Probes(
+        settings.probes,
+        pool=pool,
+        store=store,
+        models=models,
+        limits=settings.limits,
+        deadline=settings.deadline,
+        record=monitor.record,
+    )
+    metrics = ServiceMetrics(queue, pool)
+    metrics.registry.register(MonitorCollector(monitor))
+    metrics.registry.register(probes)
+    return AppState(settings, tokens, store, models, monitor, queue, pool, probes, metrics)
+
+
+def _pool_config(settings: Settings) -> PoolConfig:
+    return PoolConfig(
+        devices=settings.devices,
+        workers=settings.workers,
+        ray=settings.ray,
+        split_vectors=settings.split_vectors,
+        worker_timeout=settings.worker_timeout,
+        limits=settings.limits,
+        sensitivity=settings.sensitivity,
+        models=settings.models,
+    )

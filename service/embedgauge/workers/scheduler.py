@@ -1,0 +1,129 @@
+"""Who gets which worker, and when: jobs in order of arrival, then loans to a split sweep."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+
+from embedgauge.errors import NoWorkerError
+from embedgauge.workers.slot import Slot
+from embedgauge.workers.worker import Worker
+
+# After a loan is called in, one worker stays free until jobs have stopped coming for this long.
+# Otherwise each small batch would first have to stop a share that had barely begun.
+_RESERVE_SECONDS = 2
+_POLL_SECONDS = 0.02
+
+Line = deque[asyncio.Future[Worker]]
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.closed = False
+        self._jobs: Line = deque()
+        self._borrowers: Line = deque()
+        self._loans: dict[Worker, asyncio.Task[object]] = {}
+        self._settling: set[asyncio.Task[None]] = set()
+        self._reserved_until = 0.0
+
+    @property
+    def waiting_jobs(self) -> int:
+        return len(self._jobs)
+
+    def ready_workers(self) -> list[Worker]:
+        return [worker for slot in self.slots if (worker := slot.worker)]
+
+    async def lease(self, *, first: bool = False) -> Worker:
+        """A worker for a job, called in from a loan if none is idle."""
+        now = time.monotonic()
+        recall = self._loans and not self._idle_workers()
+        if recall:
+            self._loans.popitem()[1].cancel()
+        if recall or now < self._reserved_until:
+            self._reserved_until = now + _RESERVE_SECONDS
+        return await self._wait(self._jobs, first=first)
+
+    async def lease_after_loss(self) -> Worker:
+        """The first worker that proves to be alive: whatever took one may have taken others."""
+        lost_at = time.monotonic()
+        while True:
+            worker = await self.lease(first=True)
+            try:
+                while not worker.fate and worker.heard_at < lost_at:
+                    await asyncio.sleep(_POLL_SECONDS)
+            except asyncio.CancelledError:
+                self._free(worker)
+                raise
+            if not worker.fate:
+                return worker
+
+    async def borrow(self) -> Worker:
+        """A worker that no job wants. The calling task is cancelled when one does."""
+        worker = await self._wait(self._borrowers)
+        borrower = asyncio.current_task()
+        assert borrower is not None
+        self._loans[worker] = borrower
+        if self._jobs:  # one came between the grant and now
+            self._loans.pop(worker).cancel()
+        return worker
+
+    def release(self, worker: Worker, grace: float) -> None:
+        """Takes a worker back. It has `grace` seconds to stop what it is still doing."""
+        self._loans.pop(worker, None)
+        if worker.settled:
+            self._free(worker)
+        else:
+            settling = asyncio.create_task(worker.settle(grace))
+            self._settling.add(settling)
+            settling.add_done_callback(self._settling.discard)
+            settling.add_done_callback(lambda _: self._free(worker))
+
+    def dispatch(self) -> None:
+        """Hands out idle workers. Called on every change, and now and then."""
+        idle = self._idle_workers()
+        _grant(self._jobs, idle, keep=0)
+        _grant(self._borrowers, idle, keep=int(time.monotonic() < self._reserved_until))
+        if reason := self._why_hopeless():
+            while self._jobs:
+                if not (waiter := self._jobs.popleft()).done():
+                    waiter.set_exception(NoWorkerError(reason))
+
+    def _idle_workers(self) -> list[Worker]:
+        """The last heard from comes last and is taken first, as the least likely to be frozen."""
+        idle = (worker for worker in self.ready_workers() if not worker.busy)
+        return sorted(idle, key=lambda worker: worker.heard_at)
+
+    def _why_hopeless(self) -> str | None:
+        if self.closed:
+            return "the service is stopping; retry"
+        if not self.slots:
+            return "the cluster has no room for a worker; add a node"
+        if all(slot.trouble for slot in self.slots):
+            return "the workers cannot start; see the service's log"
+        return None
+
+    def _free(self, worker: Worker) -> None:
+        worker.busy = False
+        self.dispatch()
+
+    async def _wait(self, line: Line, *, first: bool = False) -> Worker:
+        waiter: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+        line.insert(0 if first else len(line), waiter)
+        self.dispatch()
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            with suppress(ValueError):
+                line.remove(waiter)
+            if not waiter.cancelled() and not waiter.exception():
+                self._free(waiter.result())
+            raise
+
+
+def _grant(line: Line, idle: list[Worker], keep: int) -> None:
+    while line and len(idle) > keep:
+        if not (waiter := line.popleft()).done():
+            worker = idle.pop()
+            worker.busy = True
+            waiter.set_result(worker)

@@ -1,0 +1,255 @@
+import numpy as np
+import pytest
+
+from benchmarks.verdicts import count_alarms, list_cases, rotate, unbalanced_digits
+from embedgauge.errors import InvalidOptionError
+from embedgauge.verdict.sensitivity import Sensitivity
+from tests.support.verdicts import build, encode, verdict
+
+KEPT, LABELS = np.arange(1200) % 12, np.arange(360) % 12
+HEALTHY = encode(LABELS, seed=2)
+ROTATED = rotate(HEALTHY, np.random.default_rng(3))
+
+
+@pytest.fixture(scope="module")
+def payload():
+    return build(encode(KEPT), KEPT)[1]
+
+
+def outcome(found):
+    return found.status, found.moved
+
+
+def test_the_benchmark_holds_on_digits():
+    vectors, labels = unbalanced_digits()
+    cases, trials = list_cases(vectors, labels), 8
+    alarms = count_alarms(vectors, labels, cases, trials, seed=0)
+    for case in cases:
+        for event, bounds in (("degraded", case.degraded), ("moved", case.moved)):
+            if bounds:
+                assert alarms[case.name, event] == ("at_least" in bounds) * trials, case.name
+
+
+def test_false_alarms_come_at_about_the_rate_that_is_set():
+    eager, seeds = Sensitivity(false_alarm_rate=0.2, smallest_drop=0), range(10, 160)
+    large = build(encode(np.tile(KEPT, 3)), np.tile(KEPT, 3))[1]
+    found = [verdict(large, encode(LABELS[:60], s), LABELS[:60], sensitivity=eager) for s in seeds]
+    assert 0.05 < np.mean([each.status == "degraded" for each in found]) < 0.2
+
+
+def test_a_healthy_batch_is_ok_and_shows_its_evidence(payload):
+    found = verdict(payload, HEALTHY, LABELS)
+    assert outcome(found) == ("ok", False)
+    assert (found.reason, found.collapsed, found.judged_rows) == (None, False, 360)
+    names = [each.score for each in found.evidence]
+    assert names == ["triplet_accuracy", "shortlist_accuracy", "precision_at_1"]
+    assert all(each.low < each.observed < each.high and abs(each.z) < 3 for each in found.evidence)
+
+
+def test_a_better_encoder_is_ok(payload):
+    found = verdict(payload, encode(LABELS, noise=0.5), LABELS)
+    assert (found.status, found.summary[:11]) == ("ok", "Better than")
+
+
+def test_the_classes_that_fell_are_named(payload):
+    broken = np.where(np.isin(LABELS, [3, 8])[:, None], encode(LABELS, noise=3), HEALTHY)
+    found = verdict(payload, broken, LABELS)
+    assert found.status == "degraded"
+    assert f"triplet accuracy is {found.evidence[0].observed:.3f}" in found.summary
+    assert {(each.label, each.rows) for each in found.fallen_classes[:2]} == {(3, 30), (8, 30)}
+
+
+def test_a_certain_but_small_drop_is_reported_only_if_asked_for(payload):
+    worse = encode(LABELS, noise=1.25)
+    assert verdict(payload, worse, LABELS).status == "degraded"
+    lenient = verdict(payload, worse, LABELS, sensitivity=Sensitivity(smallest_drop=0.1))
+    assert (lenient.status, lenient.evidence[0].z < -4) == ("ok", True)
+
+
+@pytest.mark.parametrize("setting", [{"false_alarm_rate": 0}, {"smallest_drop": float("nan")}])
+def test_settings_out_of_range_are_refused(setting):
+    with pytest.raises(InvalidOptionError, match=next(iter(setting))):
+        Sensitivity(**setting)
+
+
+def test_the_expectation_follows_the_class_mix():
+    def with_a_close_pair(labels, seed):
+        return encode(np.where(labels == 1, 0, labels), seed) + (labels == 1)[:, None] * 0.5
+
+    payload, pair = build(with_a_close_pair(KEPT, 1), KEPT)[1], LABELS % 2
+    hard, usual = (verdict(payload, with_a_close_pair(mix, 2), mix) for mix in (pair, LABELS))
+    assert outcome(hard) == outcome(usual) == ("ok", False)
+    assert hard.evidence[0].observed < usual.evidence[0].low - 0.1
+
+
+def test_neither_the_options_nor_the_order_of_rows_matters(payload):
+    options = {"normalize": True, "k": 5, "margin": 1.0, "temperature": 0.1, "scores": "all"}
+    plain = verdict(payload, HEALTHY, LABELS)
+    assert verdict(payload, HEALTHY, LABELS, **options) == plain
+    assert verdict(payload, HEALTHY[::-1], LABELS[::-1]) == plain
+
+
+def test_a_normalised_baseline_judges_directions_alone(payload):
+    stretched = HEALTHY * np.random.default_rng(0).uniform(1, 30, (360, 1))
+    assert outcome(verdict(payload, stretched, LABELS)) == ("degraded", True)
+    by_direction = build(encode(KEPT), KEPT, normalize=True)[1]
+    assert outcome(verdict(by_direction, stretched, LABELS)) == ("ok", False)
+
+
+def test_labels_match_by_their_text(payload):
+    as_text = verdict(payload, HEALTHY, [str(label) for label in LABELS])
+    assert as_text.evidence == verdict(payload, HEALTHY, LABELS).evidence
+    assert isinstance(as_text.fallen_classes[0].label, str)
+    assert verdict(payload, HEALTHY, [f"00{label}" for label in LABELS]).status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("labels", "rows", "reason"),
+    [
+        (None, 360, "the batch has no labels"),
+        (LABELS, 1, "only one class"),
+        (LABELS, 18, "too small, with 12 rows"),
+        (LABELS * 0, 360, "only one class"),
+        (LABELS + 8, 360, "67% of the rows are of classes unknown"),
+        (LABELS + 12, 360, "100% of the rows are of classes unknown"),
+    ],
+)
+def test_inconclusive_says_why(payload, labels, rows, reason):
+    labels = None if labels is None else labels[:rows]
+    found = verdict(payload, HEALTHY if labels is None else encode(labels, 2), labels)
+    assert outcome(found) == ("inconclusive", False)
+    assert reason in found.reason
+    assert reason in found.summary
+
+
+def test_a_batch_too_small_to_pass_can_still_fail():
+    labels = LABELS[:24] % 2
+    payload = build(encode(labels), labels)[1]
+    unsure = verdict(payload, encode(labels, 2), labels)
+    assert (unsure.status, "too small to show" in unsure.reason) == ("inconclusive", True)
+    assert verdict(payload, encode(labels, noise=30), labels).status == "degraded"
+
+
+def test_unknown_classes_are_left_out(payload):
+    labels = np.arange(480) % 16
+    found = verdict(payload, encode(labels, 2), labels)
+    assert (*outcome(found), found.judged_rows) == ("ok", False, 360)
+    assert verdict(payload, encode(labels, 2)[:, ::-1], labels).moved
+
+
+MOVES = {
+    "rotated": ROTATED,
+    "shifted": HEALTHY + 2,
+    "longer": HEALTHY * 2,
+    "far shorter": HEALTHY * 1e-30,
+    "far longer": HEALTHY * 1e30,
+    "more dimensions": np.pad(HEALTHY, [(0, 0), (0, 1)]),
+    "more partitions": np.stack([HEALTHY] * 2, axis=1),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_a_move_is_no_fault(payload, move):
+    found = verdict(payload, MOVES[move], LABELS)
+    assert outcome(found) == ("ok", True)
+    assert "need rebuilding" in found.summary
+
+
+@pytest.mark.parametrize("labelled_baseline", [True, False])
+def test_a_move_shows_without_labels(labelled_baseline):
+    payload = build(encode(KEPT, noise=0.5), KEPT if labelled_baseline else None)[1]
+    healthy = encode(LABELS, 2, noise=0.5)
+    for same in (healthy, healthy[LABELS == 5], healthy[:3]):
+        assert outcome(verdict(payload, same)) == ("inconclusive", False)
+    for moved in (healthy[:, ::-1], healthy + 1, healthy / 2, healthy * 2, healthy[:, 1:]):
+        assert outcome(verdict(payload, moved)) == ("inconclusive", True)
+
+
+def test_shuffled_labels_are_a_fault_and_no_move(payload):
+    labels = np.random.default_rng(0).permutation(LABELS)
+    assert outcome(verdict(payload, HEALTHY, labels)) == ("degraded", False)
+
+
+COLLAPSES = {
+    "to zero": HEALTHY * 0,
+    "to a point": HEALTHY * 0 + 1,
+    "nearly": HEALTHY[0] + HEALTHY / 50,
+    "nearly, in other dimensions": 1 + HEALTHY[:, :9] / 50,
+    "most rows": HEALTHY * (np.arange(360) < 60)[:, None],
+    "few rows": np.ones((2, 24)),
+}
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("collapse", COLLAPSES)
+def test_collapse_is_always_degraded(payload, collapse, labelled):
+    vectors = COLLAPSES[collapse]
+    found = verdict(payload, vectors, LABELS[: len(vectors)] if labelled else None)
+    assert (found.status, found.collapsed, found.reason) == ("degraded", True, None)
+
+
+def test_one_tight_class_or_one_outlier_is_no_collapse():
+    kept = encode(KEPT, noise=0.01)
+    kept[0] *= 1e6
+    for labels in (KEPT, None):
+        found = verdict(build(kept, labels)[1], encode(LABELS, 2, noise=0.01))
+        assert not found.collapsed
+    assert not verdict(build(kept, KEPT)[1], encode(LABELS * 0, 2, noise=0.01)).collapsed
+
+
+@pytest.mark.parametrize("change", [lambda x: x + 1e4, lambda x: x * 1e37, lambda x: x * 1e-38])
+def test_an_offset_or_a_scale_on_both_sides_changes_nothing(payload, change):
+    changed = build(change(encode(KEPT)), KEPT)[1]
+    found, plain = verdict(changed, change(HEALTHY), LABELS), verdict(payload, HEALTHY, LABELS)
+    assert outcome(found) == ("ok", False)
+    assert found.evidence[0].z == pytest.approx(plain.evidence[0].z, abs=0.05)
+    assert verdict(changed, change(ROTATED), LABELS).moved
+
+
+def test_a_perfect_baseline_forgives_one_wrong_row_but_not_many():
+    payload = build(encode(KEPT, noise=0), KEPT)[1]
+    for wrong, status in ((0, "ok"), (1, "ok"), (30, "degraded")):
+        labels = np.r_[(LABELS[:wrong] + 1) % 12, LABELS[wrong:]]
+        assert outcome(verdict(payload, encode(LABELS, noise=0), labels)) == (status, False)
+
+
+@pytest.mark.parametrize("partitions", [2, 6])
+def test_features_are_judged_row_by_row(partitions):
+    shape, labels = (partitions, 24), LABELS[:120]
+    payload = build(encode(KEPT, shape=shape), KEPT)[1]
+    healthy = encode(labels, 2, shape=shape)
+    assert outcome(verdict(payload, healthy, labels)) == ("ok", False)
+    healthy[:, 0] = encode(labels, noise=4)
+    assert verdict(payload, healthy, labels).status == "degraded"
+    alike = verdict(payload, healthy[0] + healthy / 100, labels)
+    assert alike.collapsed
+
+
+@pytest.mark.parametrize("mix", [lambda row: row % 5_000, lambda row: (row < 150).astype(int)])
+def test_huge_batches_are_sampled(mix):
+    labels = mix(np.arange(200_000))
+    payload = build(encode(labels), labels)[1]
+    found = verdict(payload, encode(labels, 2), labels)
+    assert (*outcome(found), found.judged_rows) == ("ok", False, 4_096)
+    assert verdict(payload, encode(labels, 2, noise=1.5), labels).status == "degraded"
+
+
+def test_a_common_fallback_vector_is_no_collapse_where_the_baseline_has_it_too():
+    def rows(count, seed):
+        random = np.random.default_rng(seed)
+        labels = random.integers(10, size=count)
+        return encode(labels, seed) * (random.random((count, 1)) > 0.68), labels
+
+    info, payload = build(*rows(1500, 0))
+    assert [notice.code for notice in info.warnings] == ["near_chance", "zero_vectors"]
+    assert not any(verdict(payload, *rows(512, seed)).collapsed for seed in range(1, 25))
+
+
+def test_a_rotation_is_seen_where_the_classes_hold_little_of_the_variance():
+    labels = np.arange(1500) % 10
+    _, payload = build(encode(labels, 0, noise=3.5), labels)
+    for seed in range(1, 5):
+        vectors = encode(labels, seed, noise=3.5)
+        rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=(24, 24))).Q
+        assert not verdict(payload, vectors, labels).moved
+        assert verdict(payload, vectors @ rotation, labels).moved
