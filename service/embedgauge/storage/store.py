@@ -1,10 +1,10 @@
 """What outlives a process: baselines, each series' last state and probes' reference runs."""
 
+import hashlib
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,11 +21,15 @@ MAX_BASELINES = 1_000
 MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
-_CACHED_BASELINES = 4
 _ONE_BASELINE = "baselines WHERE encoder = ? AND dataset = ?"
 
 # Encoder, version and dataset.
 SeriesKey = tuple[str, str, str]
+
+
+class StoredBaseline(NamedTuple):
+    digest: str
+    payload: bytes
 
 
 class Reference(NamedTuple):
@@ -46,10 +50,6 @@ class Store:
     def __init__(self, folder: Path | str | None = None) -> None:
         self.folder = Path(folder or default_folder()).expanduser().absolute()
         self._database = Database(self.folder / "state.sqlite3")
-        self._read_baseline = lru_cache(_CACHED_BASELINES)(self._read_payload)
-
-    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
-        return type(self), (self.folder,)
 
     def __enter__(self) -> Self:
         return self
@@ -87,10 +87,21 @@ class Store:
             connection.execute("REPLACE INTO baselines VALUES (?, ?, ?, ?, ?)", row)
             _check_count(connection, "baselines", MAX_BASELINES)
 
-    def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
-        """Sees other processes' changes at once, but reads an unchanged payload only once."""
+    def baseline_digest(self, encoder: str, dataset: str) -> str | None:
+        """Changes whenever any process sets the baseline. Does not read the payload."""
         rows = self._select(f"info, checksum FROM {_ONE_BASELINE}", encoder, dataset)
-        return self._read_baseline(encoder, dataset, edition=rows[0]) if rows else None
+        return hashlib.sha256(repr(rows[0]).encode()).hexdigest() if rows else None
+
+    def read_baseline(self, encoder: str, dataset: str) -> StoredBaseline | None:
+        rows = self._select(f"info, checksum, payload FROM {_ONE_BASELINE}", encoder, dataset)
+        if not rows:
+            return None
+        digest = hashlib.sha256(repr(rows[0][:2]).encode()).hexdigest()
+        return StoredBaseline(digest, self._intact(*rows[0][1:]))
+
+    def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
+        stored = self.read_baseline(encoder, dataset)
+        return stored.payload if stored else None
 
     def list_baselines(self) -> list[BaselineInfo]:
         rows = self._select("info FROM baselines ORDER BY encoder, dataset")
@@ -138,11 +149,6 @@ class Store:
     def delete_reference(self, name: str) -> bool:
         """Whether there was one."""
         return self._delete("probe_references WHERE name = ?", [(name,)]) > 0
-
-    def _read_payload(self, encoder: str, dataset: str, edition: object) -> bytes | None:
-        """`edition` only keys the cache."""
-        rows = self._select(f"checksum, payload FROM {_ONE_BASELINE}", encoder, dataset)
-        return self._intact(*rows[0]) if rows else None
 
     def _select(self, query: str, *values: str) -> list[tuple[Any, ...]]:
         with self._database.reading() as connection:
