@@ -3,10 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from embedgauge.evaluate import baseline as baseline_module
 
 from embedgauge.errors import InvalidInputError, StorageError
 from embedgauge.storage.store import Reference, Store
+from embedgauge.verdict import build as baseline_module
 from embedgauge.verdict.baseline import Baseline
 from tests.support.verdicts import build, encode, verdict
 
@@ -69,7 +69,7 @@ def test_the_smallest_classes_go_when_there_is_no_room(monkeypatch):
 def test_a_payload_that_cannot_be_read_says_what_to_do():
     payload = build(encode(LABELS), LABELS)[1]
     with pytest.raises(StorageError, match="a newer release"):
-        Baseline.decode(payload.replace(b'"format":1', b'"format":2'))
+        Baseline.decode(payload.replace(b'"format":1', b'"format":9'))
     for damaged in (b"", payload[:50], payload[:-4]):
         with pytest.raises(StorageError, match="damaged; set it again"):
             Baseline.decode(damaged)

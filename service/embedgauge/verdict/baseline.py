@@ -1,58 +1,185 @@
-"""A baseline as it is stored. Every later release must be able to read what this one writes.
+"""A baseline as it is stored, and as a file. Every later release must read what this one writes.
 
-Four bytes, little-endian, give the length of a JSON header. The vectors follow it as
-little-endian float32, class by class, and are read in place.
+A payload is four bytes, little-endian, that give the length of a JSON header; the header; and the
+vectors as little-endian float32, class by class, which are read in place. Format 2, which only a
+search baseline needs, has further arrays after them. A file is a signature, the SHA-256 of the
+rest, the baseline's description framed as such a header, and the payload.
+
+Imports no torch.
 """
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, astuple, dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
-from embedgauge.errors import StorageError
-from embedgauge.verdict.movement import Extent
+from embedgauge.errors import EmbedgaugeError, InvalidInputError, StorageError
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
 from embedgauge.verdict.strata import Strata
+from embedgauge.wire.verdict import BaselineInfo
 
-_FORMAT = 1
+T = TypeVar("T")
+
+_FORMAT = 2
 _PREFIX_BYTES = 4
 _ALIGNMENT = 64
+_SIGNATURE = b"embedgauge baseline\n"
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A baseline's distances, none squared. Medians and quantiles keep outliers from counting."""
+
+    # Between two rows of one class, or 0 if that can show no collapse; and between any two rows.
+    class_gap: float
+    gap: float
+    # How far from the nearest landmark nearly all rows are.
+    reach: float
+    shortest: float
+    length: float
+    longest: float
 
 
 @dataclass(frozen=True, eq=False)
 class Baseline:
-    """A sample of the rows given, in random order within each class."""
+    """A sample of the rows given, or of the queries, in random order within each class."""
 
     sample: Strata
     # Each class's label as text. Without labels, the sample is one class.
     names: list[str] | None
     normalize: bool
     extent: Extent
+    # Those fields of `Sensitivity` that were set with this baseline.
+    thresholds: dict[str, float] = field(default_factory=dict)
+    # Of the rows given, the share that had the commonest vector. None where copies were kept.
+    commonest_share: float | None = None
+    # What a search baseline keeps besides: JSON values and arrays of numbers.
+    search: dict[str, Any] | None = None
+    _prepared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def prepared(self, prepare: Callable[..., T], *arguments: Hashable) -> T:
+        """`prepare(self, *arguments)`, worked out once for as long as this object is kept."""
+        if (key := (prepare, *arguments)) not in self._prepared:
+            self._prepared[key] = prepare(self, *arguments)
+        found: T = self._prepared[key]
+        return found
+
+    def sensitivity(self, default: Sensitivity) -> Sensitivity:
+        return Sensitivity(**asdict(default) | self.thresholds)
 
     def encode(self) -> bytes:
         header = {
-            "format": _FORMAT,
+            "format": 1,
             "shape": self.sample.vectors.shape,
             "counts": self.sample.counts.tolist(),
             "names": self.names,
             "normalize": self.normalize,
             "extent": asdict(self.extent),
+            "thresholds": self.thresholds,
+            "commonest_share": self.commonest_share,
         }
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        text += b" " * (-(_PREFIX_BYTES + len(text)) % _ALIGNMENT)
-        vectors = self.sample.vectors.astype("<f4", copy=False)
-        return b"".join([len(text).to_bytes(_PREFIX_BYTES, "little"), text, vectors.data])
+        arrays = {
+            name: value.astype(value.dtype.newbyteorder("<"))
+            for name, value in (self.search or {}).items()
+            if isinstance(value, np.ndarray)
+        }
+        if self.search is not None:
+            header |= {
+                "format": 2,
+                "search": {name: self.search[name] for name in self.search if name not in arrays},
+                "arrays": [(name, each.dtype.str, each.shape) for name, each in arrays.items()],
+            }
+        parts = [self.sample.vectors.astype("<f4", copy=False), *arrays.values()]
+        return b"".join([_frame(header), *(part.tobytes() for part in parts)])
 
     @classmethod
     def decode(cls, payload: bytes) -> "Baseline":
-        start = _PREFIX_BYTES + int.from_bytes(payload[:_PREFIX_BYTES], "little")
         try:
-            header = json.loads(payload[_PREFIX_BYTES:start])
+            header, rest = _unframe(memoryview(payload))
             if header["format"] > _FORMAT:
                 raise StorageError(
                     "a newer release stored this baseline; upgrade embedgauge, or set it again"
                 )
-            vectors = np.frombuffer(payload, "<f4", offset=start).reshape(header["shape"])
-            sample = Strata(vectors, np.array(header["counts"], np.int64))
-            return cls(sample, header["names"], header["normalize"], Extent(**header["extent"]))
-        except (KeyError, TypeError, ValueError) as error:
+            arrays = {}
+            for name, dtype, shape in [("", "<f4", header["shape"]), *header.get("arrays", [])]:
+                arrays[name] = np.frombuffer(rest, dtype, math.prod(shape)).reshape(shape)
+                rest = rest[arrays[name].nbytes :]
+            return cls(
+                Strata(arrays.pop(""), np.array(header["counts"], np.int64)),
+                header["names"],
+                header["normalize"],
+                Extent(**header["extent"]),
+                header.get("thresholds", {}),
+                header.get("commonest_share"),
+                header["search"] | arrays if "search" in header else None,
+            )
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise StorageError("the stored baseline is damaged; set it again") from error
+
+
+def write_baseline_file(info: BaselineInfo, payload: bytes) -> bytes:
+    content = _frame(info.model_dump(mode="json")) + payload
+    return _SIGNATURE + hashlib.sha256(content).digest() + content
+
+
+def read_baseline_file(data: bytes) -> tuple[BaselineInfo, bytes]:
+    """The description and the payload, which is safe to store and to judge by."""
+    if not data.startswith(_SIGNATURE):
+        raise InvalidInputError(
+            "this is not a baseline file; make one with `embedgauge baseline export` or "
+            "Baseline.save(), or give vectors to `embedgauge baseline set`"
+        )
+    start = len(_SIGNATURE) + _DIGEST_BYTES
+    content = memoryview(data)[start:]
+    try:
+        if hashlib.sha256(content).digest() != data[len(_SIGNATURE) : start]:
+            raise ValueError
+        described, rest = _unframe(content)
+        if _unframe(rest)[0]["format"] <= _FORMAT:
+            info, payload = BaselineInfo.model_validate(described), bytes(rest)
+            _check(Baseline.decode(payload), info)
+            return info, payload
+    except (EmbedgaugeError, KeyError, TypeError, ValueError, RecursionError):
+        raise InvalidInputError(
+            "the baseline file is damaged or cut short; copy or export it again"
+        ) from None
+    raise InvalidInputError("a newer release wrote this baseline file; upgrade embedgauge")
+
+
+def _check(baseline: Baseline, info: BaselineInfo) -> None:
+    """All that the detectors take for granted."""
+    vectors, counts, names = baseline.sample.vectors, baseline.sample.counts, baseline.names
+    baseline.sensitivity(DEFAULT_SENSITIVITY)
+    labels = [""] if names is None else names
+    sound = (
+        vectors.shape[1:] == (info.batch.partitions, info.batch.dimensions)
+        and vectors.size > 0
+        and np.isfinite(vectors).all()
+        and isinstance(labels, list)
+        and all(isinstance(label, str) for label in labels)
+        and counts.shape == (len(labels),) == (len(set(labels)),)
+        and counts.min() > 0
+        and sum(counts.tolist()) == len(vectors)
+        and all(0 <= distance < math.inf for distance in astuple(baseline.extent))
+        and 0 <= (baseline.commonest_share or 0) <= 1
+        and baseline.normalize is info.normalize
+        and info.search == (baseline.search is not None)
+    )
+    if not sound:
+        raise ValueError
+
+
+def _frame(header: dict[str, Any]) -> bytes:
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-(_PREFIX_BYTES + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(_PREFIX_BYTES, "little") + text
+
+
+def _unframe(data: memoryview) -> tuple[Any, memoryview]:
+    end = _PREFIX_BYTES + int.from_bytes(data[:_PREFIX_BYTES], "little")
+    return json.loads(bytes(data[_PREFIX_BYTES:end])), data[end:]

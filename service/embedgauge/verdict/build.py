@@ -13,7 +13,7 @@ from embedgauge.errors import InvalidInputError
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
 from embedgauge.verdict.baseline import Baseline
-from embedgauge.verdict.movement import Extent
+from embedgauge.verdict.movement import measure_extent
 from embedgauge.verdict.strata import Strata, places, shuffled, shuffled_by_class
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import BatchShape, Notice
@@ -35,7 +35,7 @@ def build_baseline(batch: Batch, options: Options, compute: Compute) -> tuple[Ba
     if options.normalize:
         sample = sample.normalized()
     accuracy = _check_usable(sample, compute)
-    extent = Extent.of(sample, torch.device(compute.device))
+    extent = measure_extent(sample, torch.device(compute.device))
     info = BaselineInfo(
         encoder=options.encoder,
         dataset=options.dataset,

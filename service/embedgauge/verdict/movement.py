@@ -4,7 +4,6 @@ All of it is in float64, whose range holds the square of any float32.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from embedgauge.engine.devices import row_chunks, upload
 from embedgauge.engine.order import Floats
+from embedgauge.verdict.baseline import Extent
 from embedgauge.verdict.error_rate import critical_z
 from embedgauge.verdict.strata import Strata, shuffled
 
@@ -34,38 +34,24 @@ _GAP_PAIRS = 256
 _USUAL_STRAYS = 0.2
 
 
-@dataclass(frozen=True)
-class Extent:
-    """A baseline's distances, none squared. Medians and quantiles keep outliers from counting."""
-
-    # Between two rows of one class, or 0 if that can show no collapse; and between any two rows.
-    class_gap: float
-    gap: float
-    # How far from the nearest landmark nearly all rows are.
-    reach: float
-    shortest: float
-    length: float
-    longest: float
-
-    @classmethod
-    def of(cls, baseline: Strata, device: torch.device) -> "Extent":
-        points = baseline.points
-        kin = np.flatnonzero(np.diff(baseline.classes) == 0)
-        gaps = _random_gaps(points)
-        gap = float(np.median(gaps))
-        class_gap = float(np.median(_distances(points[kin], points[kin + 1]))) if len(kin) else gap
-        repeats_itself = np.mean(gaps <= _COLLAPSED_GAP * class_gap) > _MOST_REPEATS
-        probes = points[shuffled(len(points))[:_BASELINE_PROBES]]
-        nearest = _nearest_landmark(probes, points, device, skip_copies=True)
-        shortest, length, longest = np.quantile(_lengths(points), [0.01, 0.5, 0.99]).tolist()
-        return cls(
-            class_gap=0.0 if repeats_itself else class_gap,
-            gap=gap,
-            reach=float(np.quantile(np.nan_to_num(nearest, posinf=0), 0.99)),
-            shortest=shortest,
-            length=length,
-            longest=longest,
-        )
+def measure_extent(baseline: Strata, device: torch.device) -> Extent:
+    points = baseline.points
+    kin = np.flatnonzero(np.diff(baseline.classes) == 0)
+    gaps = _random_gaps(points)
+    gap = float(np.median(gaps))
+    class_gap = float(np.median(_distances(points[kin], points[kin + 1]))) if len(kin) else gap
+    repeats_itself = np.mean(gaps <= _COLLAPSED_GAP * class_gap) > _MOST_REPEATS
+    probes = points[shuffled(len(points))[:_BASELINE_PROBES]]
+    nearest = _nearest_landmark(probes, points, device, skip_copies=True)
+    shortest, length, longest = np.quantile(_lengths(points), [0.01, 0.5, 0.99]).tolist()
+    return Extent(
+        class_gap=0.0 if repeats_itself else class_gap,
+        gap=gap,
+        reach=float(np.quantile(np.nan_to_num(nearest, posinf=0), 0.99)),
+        shortest=shortest,
+        length=length,
+        longest=longest,
+    )
 
 
 def has_collapsed(points: Points, extent: Extent) -> bool:

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import Labels
-from embedgauge.engine.order import Floats, Integers
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Points = NDArray[np.float32]
 
 MOST_PARTITIONS = 4
 

@@ -8,6 +8,7 @@ from embedgauge.batch.labels import Label
 from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
 
 Status = Literal["ok", "degraded", "inconclusive"]
+Cause = Literal["wrong_rows", "one_partition", "stuck_vectors"]
 
 
 class Evidence(Reply):
@@ -17,6 +18,13 @@ class Evidence(Reply):
     low: float = Field(description="The lower edge of the expected band")
     high: float = Field(description="The upper edge of the expected band")
     z: float = Field(description="Standard errors from the expected value; negative is worse")
+    baseline_error: float | None = optional(
+        "For the scores that decide: the standard deviation of the part of z that comes from the "
+        "baseline's sample, and so is the same for every batch"
+    )
+    tolerated_z: float | None = optional(
+        "For the scores that decide: the z that a fall of just smallest_drop would have"
+    )
 
 
 class FallenClass(Reply):
@@ -28,17 +36,47 @@ class FallenClass(Reply):
     expected: float
 
 
+class FarRow(Reply):
+    id: Label = Field(description="The row's id, or else its position")
+    distance: float = Field(description="From the baseline, in standard deviations of a usual row")
+
+
+class Drift(Reply):
+    """How the rows lie among the baseline's, whatever their labels."""
+
+    evidence: list[Evidence] = Field(description="A value on either side of its band is drift")
+    repeated_share: float = Field(description="The share of rows that repeat another's vector")
+    farthest_rows: list[FarRow] = Field([], description="The farthest first")
+
+
 class Verdict(Reply):
     status: Status
     moved: bool = Field(description="The vectors left the baseline's space: rebuild its indexes")
     collapsed: bool = Field(False, description="The vectors have shrunk to nearly one point")
+    drifted: bool | None = Field(
+        None,
+        description="The rows lie differently among the baseline's than chance and another class "
+        "mix explain: changed, not worse. null where it cannot be told",
+    )
+    alarm: bool | None = Field(
+        None,
+        description="The evidence gathered over this series' batches says that quality has "
+        "fallen. null where no series is kept",
+    )
+    labelled: bool = Field(
+        True, description="The batch had labels or judgements. Without, only geometry is judged"
+    )
+    headline: str = Field("", description="The summary's first clause, without its figures")
     summary: str
     reason: str | None = optional("Why the verdict is inconclusive")
+    remedy: str | None = optional("What to do about that, as a sentence")
+    cause: Cause | None = optional("What the evidence of a degraded batch fits")
     judged_rows: int | None = optional(
         "The rows behind the evidence: those of known classes, or a sample of a large batch"
     )
     evidence: list[Evidence] = Field([], description="triplet_accuracy comes first")
     fallen_classes: list[FallenClass] = Field([], description="The clearest falls first")
+    drift: Drift | None = optional("The evidence behind drifted")
 
 
 class BaselineInfo(Reply):
@@ -49,4 +87,7 @@ class BaselineInfo(Reply):
     created: float = Field(description="Seconds since the Unix epoch")
     kept_rows: int | None = optional("The size of the stored sample")
     normalize: bool = Field(False, description="Verdicts scale every vector to unit length first")
+    search: bool = Field(False, description="It judges search batches, and not labelled ones")
+    false_alarm_rate: float | None = optional("This baseline's own, in place of the service's")
+    smallest_drop: float | None = optional("This baseline's own, in place of the service's")
     warnings: list[Notice] = Field([], description="What this baseline cannot judge")
