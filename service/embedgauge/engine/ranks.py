@@ -19,6 +19,29 @@ from embedgauge.engine.space import Closeness
 _PAIRS_AT_ONCE = 1 << 20
 
 
+@dataclass(frozen=True, eq=False)
+class Ranks:
+    """Where some anchors' positives (a query's relevant documents) stand. All float64."""
+
+    # (anchors, any): from 1, ascending. Infinite for a positive that was not found, and as padding.
+    ranks: torch.Tensor
+    # (anchors,): how many positives each has, found or not, and how many vectors it ranks.
+    positives: torch.Tensor
+    candidates: torch.Tensor
+    # Shaped like `ranks`, with 0 as padding. None where every positive has grade 1.
+    grades: torch.Tensor | None = None
+
+    @property
+    def first(self) -> torch.Tensor:
+        return self.ranks[:, 0]
+
+    @property
+    def places(self) -> torch.Tensor:
+        """1, 2, 3…: the ranks that the positives would have with no negative ahead."""
+        count = self.ranks.shape[1]
+        return torch.arange(1, count + 1, dtype=torch.float64, device=self.ranks.device)
+
+
 class Column(IntEnum):
     """The result's columns. Positives are peers here: an anchor's own row is left out."""
 

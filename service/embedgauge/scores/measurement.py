@@ -1,11 +1,15 @@
 """What the engine is asked, and what it answers. Arrays are (rows, partitions), in input order."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.scores.table import DEFAULT_PARAMS, Params
+
+if TYPE_CHECKING:
+    from embedgauge.engine.copies import Draws
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,8 @@ class Request:
     names: tuple[str, ...]
     params: Params = DEFAULT_PARAMS
     neighbours: bool = False
+    # Only this many rows, drawn by a fixed seed, are anchors. Every row is still a neighbour.
+    anchors: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,3 +51,5 @@ class Measurement:
     warnings: dict[str, str]
     # Where they were asked for and the batch has two classes.
     neighbours: Neighbours | None = None
+    # Which rows are not independent of each other. None for a search batch without such rows.
+    draws: "Draws | None" = None

@@ -1,17 +1,27 @@
-"""The table of scores, which feeds validation, the sweep, OpenAPI, metrics and the terminal."""
+"""The table of scores, which feeds validation, the sweep, OpenAPI, metrics and the terminal.
 
-from dataclasses import dataclass
+A score is one entry here and the function that its `formula` names. The front and the light
+client read this table, so it imports no formula until one is used.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import Flag, auto
-from typing import Literal
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from embedgauge.errors import InvalidOptionError, unknown_name
 
 MarginType = Literal["soft", "hard"]
 Similarity = Literal["dot", "cosine"]
+Metric = Literal["cosine", "dot", "euclidean"]
 Direction = Literal["lower", "higher", "neither"]
 
 
 @dataclass(frozen=True)
 class Params:
-    """The options that change a score's value."""
+    """The options that change a score's value. State files hold these names: only add to them."""
 
     normalize: bool = False
     k: int = 1
@@ -30,6 +40,8 @@ class Needs(Flag):
     """What a batch must hold for a score to be defined."""
 
     NOTHING = 0
+    QUERIES = auto()
+    RESULTS = auto()
     TWO_VECTORS = auto()
     PARTITIONS = auto()
     LABELS = auto()
@@ -41,10 +53,31 @@ class Needs(Flag):
 @dataclass(frozen=True)
 class Score:
     name: str
+    # "module.function" within this package.
+    formula: str
     better: Direction
     params: tuple[str, ...]
     needs: Needs
     help: str
+    # The last rank that counts, for a ranking score that has one.
+    cutoff: int | None = None
+    # Whether each anchor's term lies between 0 and 1.
+    share: bool = False
+
+    @property
+    def search(self) -> bool:
+        """Whether only a search batch defines it."""
+        return Needs.QUERIES in self.needs
+
+    @property
+    def from_ranks(self) -> bool:
+        """Whether its formula is a function of `ranking.Ranks` and the cutoff."""
+        return self.formula.startswith("ranking.")
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        found: Callable[..., Any] = resolve_name(f"{__package__}.{self.formula.replace('.', ':')}")
+        return found
 
     def params_label(self, params: Params) -> str:
         """The non-default options that affect this score, so that unlike numbers stay apart."""
@@ -60,47 +93,73 @@ _GEOMETRY = ("normalize",)
 _TRIPLET = ("normalize", "k", "margin", "margin_type")
 _PAPER = ("normalize", "temperature", "base_temperature", "similarity")
 _VPCL = (*_PAPER, "eps")
+_SEARCH = ("normalize",)
 
 _NEGATIVES = Needs.LABELS | Needs.TWO_CLASSES
 _POSITIVES = Needs.LABELS | Needs.TWO_VECTORS_OF_A_CLASS
 _RANKING = _NEGATIVES | Needs.TWO_ROWS_OF_A_CLASS
 
 # fmt: off
-SCORES = {score.name: score for score in (
-    Score("batch_hard_triplet_loss", "lower", _TRIPLET, _NEGATIVES,
+_TABLE = (
+    Score("batch_hard_triplet_loss", "triplet.batch_hard", "lower", _TRIPLET, _NEGATIVES,
           "Triplet loss of each anchor's farthest positives against its nearest negatives"),
-    Score("negative_only_triplet_loss", "lower", _TRIPLET, _NEGATIVES,
+    Score("negative_only_triplet_loss", "triplet.negative_only", "lower", _TRIPLET, _NEGATIVES,
           "Triplet loss of each anchor's nearest negatives alone"),
-    Score("supervised_vpcl_loss", "lower", _VPCL, _POSITIVES,
+    Score("supervised_vpcl_loss", "contrastive.supervised", "lower", _VPCL, _POSITIVES,
           "Supervised vertical-partition contrastive loss, as rLLM and TransTab compute it"),
-    Score("supervised_vpcl_paper_loss", "lower", _PAPER, _NEGATIVES,
+    Score("supervised_vpcl_paper_loss", "contrastive.paper", "lower", _PAPER, _NEGATIVES,
           "Supervised VPCL as the TransTab paper prints it: only negatives in the denominator"),
-    Score("self_supervised_vpcl_loss", "lower", _VPCL, Needs.PARTITIONS,
-          "VPCL loss with each row as its own class"),
-    Score("supervised_vpcl_gain", "higher", (), _POSITIVES,
+    Score("self_supervised_vpcl_loss", "contrastive.self_supervised", "lower", _VPCL,
+          Needs.PARTITIONS, "VPCL loss with each row as its own class"),
+    Score("supervised_vpcl_gain", "contrastive.gain", "higher", (), _POSITIVES,
           "How far the cosine VPCL loss at temperature 0.07 lies below a collapsed encoder's"),
-    Score("precision_at_1", "higher", _GEOMETRY, _RANKING,
-          "Share of anchors whose nearest neighbour has their label"),
-    Score("recall_at_10", "higher", _GEOMETRY, _RANKING,
-          "Share of anchors with a positive among their 10 nearest neighbours"),
-    Score("r_precision", "higher", _GEOMETRY, _RANKING,
-          "Share of positives among the R nearest neighbours of an anchor with R positives"),
-    Score("map_at_r", "higher", _GEOMETRY, _RANKING,
-          "Mean average precision over the R nearest neighbours of an anchor with R positives"),
-    Score("mean_reciprocal_rank", "higher", _GEOMETRY, _RANKING,
-          "Mean of one over the rank of each anchor's nearest positive"),
-    Score("triplet_accuracy", "higher", _GEOMETRY, _RANKING,
-          "Share of an anchor's (positive, negative) pairs in which the positive is nearer"),
-    Score("silhouette", "higher", _GEOMETRY, _RANKING,
+    Score("precision_at_1", "neighbours.precision_at_1", "higher", _GEOMETRY, _RANKING,
+          "Share of anchors whose nearest neighbour has their label", share=True),
+    Score("recall_at_10", "ranking.hit_rate", "higher", _GEOMETRY, _RANKING,
+          "Share of anchors with a positive among their 10 nearest neighbours",
+          cutoff=10, share=True),
+    Score("r_precision", "ranking.r_precision", "higher", _GEOMETRY, _RANKING,
+          "Share of positives among the R nearest neighbours of an anchor with R positives",
+          share=True),
+    Score("map_at_r", "ranking.average_precision_at_r", "higher", _GEOMETRY, _RANKING,
+          "Mean average precision over the R nearest neighbours of an anchor with R positives",
+          share=True),
+    Score("mean_reciprocal_rank", "ranking.reciprocal_rank", "higher", _GEOMETRY, _RANKING,
+          "Mean of one over the rank of each anchor's nearest positive", share=True),
+    Score("triplet_accuracy", "ranking.triplet_accuracy", "higher", _GEOMETRY, _RANKING,
+          "Share of an anchor's (positive, negative) pairs in which the positive is nearer",
+          share=True),
+    Score("silhouette", "neighbours.silhouette", "higher", _GEOMETRY, _RANKING,
           "Euclidean silhouette of the classes, from -1 to 1"),
-    Score("effective_rank", "higher", _GEOMETRY, Needs.NOTHING,
+    Score("effective_rank", "geometry.effective_rank", "higher", _GEOMETRY, Needs.NOTHING,
           "Number of dimensions in real use: exp of the entropy of the singular values"),
-    Score("uniformity", "lower", (), Needs.TWO_VECTORS,
+    Score("uniformity", "geometry.uniformity", "lower", (), Needs.TWO_VECTORS,
           "How evenly the directions cover the sphere; 0 when they are all the same"),
-    Score("mean_norm", "neither", _GEOMETRY, Needs.NOTHING,
+    Score("mean_norm", "geometry.mean_norm", "neither", _GEOMETRY, Needs.NOTHING,
           "Mean vector length"),
-)}
+
+    Score("ndcg@k", "ranking.ndcg", "higher", _SEARCH, Needs.QUERIES,
+          "Discounted grades of the first {k} documents, as a share of the best order's",
+          share=True),
+    Score("mrr@k", "ranking.reciprocal_rank", "higher", _SEARCH, Needs.QUERIES,
+          "Mean of one over the rank of the first relevant document, and 0 past {k}", share=True),
+    Score("recall@k", "ranking.recall", "higher", _SEARCH, Needs.QUERIES,
+          "Share of a query's relevant documents that are among the first {k}", share=True),
+    Score("map@k", "ranking.average_precision", "higher", _SEARCH, Needs.QUERIES,
+          "Mean average precision over the first {k} documents", share=True),
+    Score("precision@k", "ranking.precision", "higher", _SEARCH, Needs.QUERIES,
+          "Share of the first {k} documents that are relevant", share=True),
+    Score("hit_rate@k", "ranking.hit_rate", "higher", _SEARCH, Needs.QUERIES,
+          "Share of queries with a relevant document among the first {k}", share=True),
+    Score("index_recall@k", "ranking.recall", "higher", _SEARCH, Needs.QUERIES | Needs.RESULTS,
+          "Share of the exact {k} nearest documents that the index has among its first {k}",
+          share=True),
+)
 # fmt: on
+
+SCORES = {score.name: score for score in _TABLE if not score.search}
+# By names such as "ndcg@k", which stand for every cutoff.
+SEARCH_SCORES = {score.name: score for score in _TABLE if score.search}
 
 LABELLED_PANEL = (
     "batch_hard_triplet_loss",
@@ -110,9 +169,36 @@ LABELLED_PANEL = (
     "precision_at_1",
 )
 UNLABELLED_PANEL = ("effective_rank", "uniformity", "mean_norm")
+SEARCH_PANEL = ("ndcg@10", "mrr@10", "recall@100", "map@100")
+
+
+def find_score(name: str) -> Score:
+    """The entry for a name such as `map_at_r` or `ndcg@10`, or else an `InvalidOptionError`."""
+    if name in SCORES:
+        return SCORES[name]
+    stem, _, cutoff = name.partition("@")
+    valid = re.fullmatch(r"[1-9][0-9]{0,8}", cutoff)
+    if family := SEARCH_SCORES.get(f"{stem}@k"):
+        if not valid:
+            raise InvalidOptionError(f"{stem} needs a cutoff from 1 to 999,999,999: {stem}@10")
+        return replace(family, name=name, cutoff=int(cutoff), help=family.help.format(k=cutoff))
+    with_cutoff = [f"{each[:-1]}{cutoff if valid else 10}" for each in SEARCH_SCORES]
+    raise InvalidOptionError(unknown_name("score", name, [*SCORES, *with_cutoff]))
+
+
+def in_table_order(names: set[str]) -> tuple[str, ...]:
+    """Known names in the table's order, then by cutoff, so that two spellings of a request agree."""
+    stems = [score.name.partition("@")[0] for score in _TABLE]
+    return tuple(
+        sorted(names, key=lambda name: (stems.index(name.partition("@")[0]), len(name), name))
+    )
 
 
 def default_panel(*, labelled: bool, partitions: int) -> tuple[str, ...]:
     if labelled:
         return LABELLED_PANEL
     return ("self_supervised_vpcl_loss", *UNLABELLED_PANEL) if partitions > 1 else UNLABELLED_PANEL
+
+
+def search_panel(*, results: bool) -> tuple[str, ...]:
+    return (*SEARCH_PANEL, "index_recall@10") if results else SEARCH_PANEL
