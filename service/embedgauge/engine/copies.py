@@ -1,0 +1,253 @@
+"""Which rows are one draw: copies and near-copies of a row, and the rows of a group.
+
+Equal rows are found by a hash. For near-copies, a sketch of a few random projections is cut into
+cells, and only rows that follow each other in a sort by cell are compared, so no step sees all
+pairs. Every step goes through the rows in the order of their hashes, never in the input's.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch
+from embedgauge.engine.compute import CPU, Compute
+from embedgauge.engine.devices import exact_products, row_chunks, upload
+from embedgauge.engine.order import Vectors
+
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Matrix = NDArray[np.float32]
+
+# Near is within this share of a row's length, and within this share of the distance between two
+# random rows, which is the tighter bound where all rows share a large offset.
+_NEAR_BY_LENGTH = 0.04
+_NEAR_BY_SPREAD = 0.2
+# Near-copies stand apart: the next row is this many times farther. In few dimensions, as with
+# tabular features, rows are near by chance and there is no such gap.
+_GAP = 5
+_GAP_PROBES = 16
+# One vector in this share of the rows, and in more rows than repeats explain, is a collapse.
+_COLLAPSED_SHARE = 0.9
+_MOST_REPEATS = 10
+
+_AXES = 16
+# Of a cell, in radii. Wide cells split few copies; narrow ones thin out crowded classes.
+_CELL_WIDTHS = (5, 2, 3.5, 1.25)
+_MOST_ROUNDS = 32
+_HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """Every array has one entry for each row, in input order."""
+
+    # From 0 to `count` - 1. Copies, near-copies and the rows of a group share one.
+    codes: Integers
+    # The row that this one repeats, or else itself. Of a set of copies, it has a label if any has.
+    original: Integers
+    # A row that stands for all with the same or nearly the same vector, faulty or not.
+    same_vector: Integers
+    # Zero vectors, one vector under several labels, and the one vector of a collapsed batch.
+    # These repeat no row, so they are never lost by keeping only the distinct ones.
+    faulty: Mask
+
+    @classmethod
+    def independent(cls, rows: int) -> "Draws":
+        each = np.arange(rows)
+        return cls(each, each, each, np.zeros(rows, bool))
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.codes.max()) + 1
+
+    @cached_property
+    def distinct(self) -> Integers:
+        """The rows that repeat no other."""
+        return np.flatnonzero(self.original == np.arange(len(self.original)))
+
+    @property
+    def copies(self) -> int:
+        """How many rows repeat another."""
+        return len(self.original) - len(self.distinct)
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        if not self.copies:
+            return {}
+        return {
+            "repeated_rows": f"{self.copies:,} of {len(self.codes):,} rows are copies or "
+            "near-copies of another; the scores cover them all, but standard errors, intervals "
+            "and verdicts count each once"
+        }
+
+
+def find_draws(batch: Batch, compute: Compute = CPU) -> Draws:
+    """The work is linear in the rows and small, so it stays on the CPU and reports no progress."""
+    rows = batch.vectors.reshape(batch.rows, -1)
+    labels = None if batch.labels is None else batch.labels.codes
+    with exact_products(_HOST), np.errstate(all="ignore"):
+        hashes = Vectors(rows, False, _HOST).hashes()
+        _, unequal, position = np.unique(hashes, return_index=True, return_inverse=True)
+        near = _near_copies(rows, unequal)
+    each = np.arange(batch.rows)
+    if near is not None and labels is not None and _are_classes(near[position], labels):
+        near = None
+    same_vector = unequal[position if near is None else near[position]]
+
+    faulty = hashes == 0
+    original = each
+    if (same_vector != each).any():
+        sizes = np.bincount(same_vector)[same_vector]
+        faulty |= (sizes > _MOST_REPEATS) & (sizes >= _COLLAPSED_SHARE * batch.rows)
+        original = same_vector
+        if labels is not None:
+            original, disputed = _labelled_originals(same_vector, labels, hashes)
+            faulty |= disputed
+        original = np.where(faulty, each, original)
+    return Draws(_codes(original, batch), original, same_vector, faulty)
+
+
+def _codes(original: Integers, batch: Batch) -> Integers:
+    roots = each = np.arange(batch.rows)
+    if (groups := getattr(batch, "groups", None)) is not None:
+        grouped = np.flatnonzero(groups.codes >= 0)
+        member = np.zeros(len(groups.classes), np.int64)
+        member[groups.codes[grouped]] = grouped
+        roots = _join(roots, grouped, member[groups.codes[grouped]])
+    roots = _join(roots, each, original)
+    return (np.cumsum(roots == each) - 1)[roots]
+
+
+def _labelled_originals(
+    same_vector: Integers, labels: Integers, hashes: Integers
+) -> tuple[Integers, Mask]:
+    """Each row's original, and whether its vector comes under several labels."""
+    labelled = np.flatnonzero(labels >= 0)
+    labelled = labelled[np.argsort(hashes[labelled], kind="stable")]
+    vectors, first = np.unique(same_vector[labelled], return_index=True)
+    chosen = np.arange(len(labels))
+    chosen[vectors] = labelled[first]
+    original = chosen[same_vector]
+    disputed = np.zeros(len(labels), bool)
+    disputed[original[(labels >= 0) & (labels != labels[original])]] = True
+    return original, disputed[original]
+
+
+def _are_classes(sets: Integers, labels: Integers) -> bool:
+    """Whether the sets of near rows are just tight classes: then hardly any class holds two."""
+    sets, labels = sets[labels >= 0], labels[labels >= 0]
+    sets_in_class = np.bincount(np.unique(labels * (sets.max() + 1) + sets) // (sets.max() + 1))
+    classes = np.count_nonzero(sets_in_class)
+    return bool(classes > 1 and np.count_nonzero(sets_in_class > 1) <= classes // 100)
+
+
+def _near_copies(rows: Matrix, unequal: Integers) -> Integers | None:
+    """For each of the `unequal` rows, the first of them in its set of near-copies, if any are."""
+    count = len(unequal)
+    if count < 3:
+        return None
+    sketch = (upload(rows, _HOST) @ _directions(rows.shape[1])).numpy()[unequal]
+    # Neighbours in the order of the hashes are random pairs.
+    sample = sketch[:65].astype(np.float64)
+    lengths, steps = np.sort(_sizes(sample)), np.sort(_sizes(sample[1:] - sample[:-1]))
+    widest = _NEAR_BY_SPREAD * steps[len(steps) * 3 // 4]
+    radius = min(widest, _NEAR_BY_LENGTH * lengths[len(lengths) // 2])
+    if not 0 < radius < np.inf:
+        return None
+    sketch -= sketch[0]
+    sketch /= np.float32(radius)
+
+    roots, found, idle = np.arange(count), False, 0
+    for attempt in range(_MOST_ROUNDS):
+        these, those = _candidates(sketch, attempt)
+        apart = roots[these] != roots[those]
+        these, those = these[apart], those[apart]
+        near = _are_near(rows, unequal[these], unequal[those], widest)
+        if near.any():
+            these, those = these[near], those[near]
+            if not found and not _stand_apart(rows, unequal[np.sort(these)[:_GAP_PROBES]], widest):
+                return None
+            roots, found, idle = _join(roots, these, those), True, 0
+        elif (idle := idle + 1) == (len(_CELL_WIDTHS) if found else 2):
+            break
+    return roots if found else None
+
+
+def _candidates(sketch: Matrix, attempt: int) -> tuple[Integers, Integers]:
+    """Pairs that are next to each other in a sort by cell, and near in the sketch."""
+    shift, weights = _grid(attempt)
+    scale = np.float32(1 / _CELL_WIDTHS[attempt % len(_CELL_WIDTHS)])
+    keys = np.empty(len(sketch))
+    chunks = [slice(start, start + 8192) for start in range(0, len(sketch), 8192)]
+    for chunk in chunks:
+        places = sketch[chunk] * scale + shift
+        cells = np.floor(places)
+        # A whole number names the cell, and a fraction orders its rows along one axis.
+        keys[chunk] = np.einsum("ij,j->i", cells, weights) + (places - cells)[:, attempt % _AXES]
+    order = np.argsort(keys)
+    these, those = order[:-1], order[1:]
+    together = np.diff(keys[order]) < 1
+    these, those = these[together], those[together]
+    near = np.zeros(len(these), bool)
+    for chunk in chunks:
+        # The sketch's distances are good to a fifth, and rows' lengths differ.
+        near[chunk] = _sizes(sketch[these[chunk]] - sketch[those[chunk]]) < 2
+    return these[near], those[near]
+
+
+def _are_near(rows: Matrix, these: Integers, those: Integers, widest: float) -> Mask:
+    near = np.zeros(len(these), bool)
+    step = max(1, (1 << 17) // rows.shape[1])
+    for start in range(0, len(these), step):
+        chunk = slice(start, start + step)
+        left = rows[these[chunk]].astype(np.float64)
+        near[chunk] = _sizes(left - rows[those[chunk]]) <= _radii(left, widest)
+    return near
+
+
+def _stand_apart(rows: Matrix, probes: Integers, widest: float) -> bool:
+    """Whether most of these rows have a gap between those near to them and all the others."""
+    matrix, centres = upload(rows, _HOST), rows[probes].astype(np.float64)
+    radii, points = torch.from_numpy(_radii(centres, widest)), torch.from_numpy(centres)
+    inside, outside = torch.zeros_like(radii), torch.full_like(radii, torch.inf)
+    for chunk in row_chunks(matrix):
+        distances = torch.cdist(matrix[chunk].double(), points)
+        near = distances <= radii
+        inside = inside.maximum(distances.where(near, 0).amax(dim=0))
+        outside = outside.minimum(distances.where(~near, torch.inf).amin(dim=0))
+    return 2 * int((outside >= _GAP * inside).sum()) > len(probes)
+
+
+def _join(roots: Integers, these: Integers, those: Integers) -> Integers:
+    """Merges the sets of each pair. A set is named by its lowest member."""
+    roots = roots.copy()
+    while (apart := roots[these] != roots[those]).any():
+        these, those = roots[these[apart]], roots[those[apart]]
+        np.minimum.at(roots, np.maximum(these, those), np.minimum(these, those))
+        while ((above := roots[roots]) != roots).any():
+            roots = above
+    return roots
+
+
+def _radii(rows: NDArray[np.float64], widest: float) -> NDArray[np.float64]:
+    return np.minimum(_NEAR_BY_LENGTH * _sizes(rows), widest)
+
+
+def _sizes(rows: NDArray[np.floating]) -> NDArray[np.float64]:
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)), np.float64)
+
+
+@lru_cache(maxsize=16)
+def _directions(width: int) -> torch.Tensor:
+    """Scaled so that the sketch keeps distances, on average."""
+    directions = np.random.default_rng(width).normal(0, _AXES**-0.5, (width, _AXES))
+    return torch.from_numpy(directions.astype(np.float32))
+
+
+@lru_cache(maxsize=_MOST_ROUNDS)
+def _grid(attempt: int) -> tuple[Matrix, NDArray[np.float64]]:
+    random = np.random.default_rng(attempt)
+    return random.random(_AXES, np.float32), 2.0 * random.integers(1 << 30, size=_AXES)
