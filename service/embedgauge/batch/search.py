@@ -1,0 +1,464 @@
+"""A checked search batch: queries, a corpus, and which documents answer which query."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.batch.labels import Label, Labels, as_text, read_column
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.vectors import read_vectors
+from embedgauge.errors import InvalidInputError, TooLargeError, quote
+
+_Vectors = NDArray[np.float32]
+_Integers = NDArray[np.int64]
+
+# In place of a row, a topic or a group.
+NONE = -1
+_HIGHEST_GRADE = 1_000_000
+# What indexes put in a list of results that they cannot fill.
+_PADDING = {"-1", ""}
+
+
+@dataclass(frozen=True)
+class StreamedCorpus:
+    """A corpus that is never whole in memory. Each call of `read` gives its rows again."""
+
+    rows: int
+    dimensions: int
+    read: Callable[[], Iterable[Any]]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.dimensions
+
+    def __iter__(self) -> Iterator[_Vectors]:
+        limits, start = Limits(max_vectors=self.rows, max_dimensions=self.dimensions), 0
+        for piece in filter(len, self.read()):
+            name = f"corpus, counting from row {start}," if start else "corpus"
+            if start + len(piece) > self.rows:
+                start = NONE
+                break
+            vectors = read_vectors(name, piece, 2, limits)
+            _check_dimensions(name, vectors.shape[1], "its first rows", self.dimensions)
+            start += len(vectors)
+            yield vectors
+        if start != self.rows:
+            raise InvalidInputError(
+                f"corpus no longer has {self.rows:,} rows; its files changed while they were read"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Judgements:
+    """The relevant documents of each topic. Queries with one label share a topic.
+
+    Topic t has `documents[starts[t]:starts[t + 1]]`, ascending, with their `grades`. A document
+    that the corpus lacks is numbered from the corpus's end on, in the order of `missing`.
+    """
+
+    topics: _Integers
+    starts: _Integers
+    documents: _Integers
+    grades: _Integers
+    missing: Sequence[Label] = ()
+
+    @classmethod
+    def of(
+        cls, topics: _Integers, judged: _Integers, missing: Sequence[Label] = ()
+    ) -> "Judgements":
+        """From each query's topic, and rows of (topic, document, grade). NONE is no topic."""
+        judged = judged[(judged[:, 0] != NONE) & (judged[:, 2] > 0)]
+        topic, documents, grades = judged[np.lexsort((judged[:, 1], judged[:, 0]))].T.copy()
+        empty = max(topics.max(), topic.max(initial=NONE)) + 1
+        starts = np.searchsorted(topic, np.arange(empty + 2))
+        return cls(np.where(topics == NONE, empty, topics), starts, documents, grades, missing)
+
+
+@dataclass(frozen=True, eq=False)
+class SearchBatch:
+    """`queries` and `corpus` are finite, contiguous and (rows, dimensions)."""
+
+    queries: _Vectors
+    corpus: _Vectors | StreamedCorpus
+    judgements: Judgements
+    query_ids: list[Label] | None = None
+    corpus_ids: list[Label] | None = None
+    # Numbers that the two sides share, or NONE for a row in no group.
+    query_groups: _Integers | None = None
+    corpus_groups: _Integers | None = None
+    # The corpus's rows that the user's index returned, with NONE for any other id and as padding.
+    results: _Integers | None = None
+    # What reading noticed, from a warning's code to its message.
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        """How many queries there are."""
+        return int(self.queries.shape[0])
+
+    @property
+    def documents(self) -> int:
+        return int(self.corpus.shape[0])
+
+    @property
+    def dimensions(self) -> int:
+        return int(self.queries.shape[1])
+
+    def query_id(self, row: int) -> Label:
+        return row if self.query_ids is None else self.query_ids[row]
+
+    def document_id(self, row: int) -> Label:
+        if row >= self.documents:
+            return self.judgements.missing[row - self.documents]
+        return row if self.corpus_ids is None else self.corpus_ids[row]
+
+    def skips(self, queries: Any, documents: _Integers) -> NDArray[np.bool_]:
+        """Whether each document is in its query's group. The two broadcast."""
+        if self.query_groups is None or self.corpus_groups is None:
+            return np.zeros(np.broadcast_shapes(np.shape(queries), documents.shape), bool)
+        groups = self.corpus_groups.take(documents, mode="clip")
+        grouped = (documents >= 0) & (documents < self.documents) & (groups != NONE)
+        return np.asarray(grouped & (groups == self.query_groups[queries]))
+
+    def relevant(self, query: int) -> tuple[_Integers, _Integers]:
+        """The documents that the query should find, ascending, and their grades."""
+        judged = self.judgements
+        topic = judged.topics[query]
+        span = slice(judged.starts[topic], judged.starts[topic + 1])
+        documents, grades = judged.documents[span], judged.grades[span]
+        if self.corpus_groups is None:
+            return documents, grades
+        kept = ~self.skips(query, documents)
+        return documents[kept], grades[kept]
+
+    @cached_property
+    def positives(self) -> _Integers:
+        """How many relevant documents each query has. One with none is not scored."""
+        if self.corpus_groups is None:
+            return np.diff(self.judgements.starts)[self.judgements.topics]
+        return np.array([len(self.relevant(query)[0]) for query in range(self.rows)])
+
+    def pieces(self, most: int) -> Iterator[tuple[int, _Vectors]]:
+        """The corpus in order, at most that many rows at a time, each with its first row."""
+        start = 0
+        for part in [self.corpus] if isinstance(self.corpus, np.ndarray) else self.corpus:
+            for piece in np.array_split(part, -(-len(part) // most)):
+                yield start, piece
+                start += len(piece)
+
+    def take(self, rows: NDArray[np.integer[Any]]) -> "SearchBatch":
+        """Those queries, which keep their ids or positions as ids, against the whole corpus."""
+        return replace(
+            self,
+            queries=self.queries[rows],
+            judgements=replace(self.judgements, topics=self.judgements.topics[rows]),
+            query_ids=[self.query_id(row) for row in rows.tolist()],
+            query_groups=None if self.query_groups is None else self.query_groups[rows],
+            results=None if self.results is None else self.results[rows],
+        )
+
+    def with_vectors(
+        self, queries: Any = None, corpus: Any = None, *, limits: Limits = DEFAULT_LIMITS
+    ) -> "SearchBatch":
+        """The same rows from a candidate encoder. A side that is left out is unchanged."""
+        new_queries, new_corpus = self.queries, self.corpus
+        if queries is not None:
+            new_queries = read_vectors("candidate_queries", queries, 2, limits)
+        if corpus is not None:
+            new_corpus = _read_corpus("candidate_corpus", corpus, limits)
+        for name, new, rows in (
+            ("queries", new_queries, self.rows),
+            ("corpus", new_corpus, self.documents),
+        ):
+            if new.shape[0] != rows:
+                raise InvalidInputError(
+                    f"candidate_{name} has {new.shape[0]:,} rows but {name} has {rows:,}; "
+                    "give the same rows from the other encoder, in the same order"
+                )
+        _check_dimensions(
+            "corpus" if corpus is None else "candidate_corpus",
+            new_corpus.shape[1],
+            "queries" if queries is None else "candidate_queries",
+            new_queries.shape[1],
+        )
+        return replace(self, queries=new_queries, corpus=new_corpus)
+
+
+def make_search_batch(
+    *,
+    queries: Any = None,
+    corpus: Any = None,
+    qrels: Any = None,
+    query_ids: Any = None,
+    corpus_ids: Any = None,
+    query_labels: Any = None,
+    corpus_labels: Any = None,
+    query_groups: Any = None,
+    corpus_groups: Any = None,
+    results: Any = None,
+    ignore_labels: Sequence[Label] = (),
+    limits: Limits = DEFAULT_LIMITS,
+) -> SearchBatch:
+    """Checks what a user gave."""
+    if queries is None or corpus is None:
+        absent = "queries" if queries is None else "corpus"
+        raise InvalidInputError(f"{absent} is missing; a search batch has queries and a corpus")
+    if (query_labels is None) != (corpus_labels is None):
+        raise InvalidInputError("query_labels and corpus_labels go together; give both")
+    if qrels is not None and query_labels is not None:
+        raise InvalidInputError("give either qrels, or query_labels and corpus_labels; found both")
+    if qrels is None and query_labels is None and results is None:
+        raise InvalidInputError(
+            "nothing says what the queries should find; "
+            "give qrels, or query_labels and corpus_labels, or results"
+        )
+    if corpus_groups is not None and query_groups is None:
+        raise InvalidInputError("corpus_groups needs query_groups, to tell which query skips which")
+    queries, corpus = (
+        read_vectors("queries", queries, 2, limits),
+        _read_corpus("corpus", corpus, limits),
+    )
+    _check_dimensions("corpus", corpus.shape[1], "queries", queries.shape[1])
+    sizes = queries.shape[0], corpus.shape[0]
+    asked, stored = _Ids("query", query_ids, sizes[0]), _Ids("corpus", corpus_ids, sizes[1])
+    warnings: dict[str, str] = {}
+    if qrels is not None:
+        judgements = _read_qrels(qrels, asked, stored, warnings)
+    elif query_labels is not None:
+        judgements = _read_labels(query_labels, corpus_labels, sizes, ignore_labels)
+    else:
+        judgements = Judgements.of(np.full(sizes[0], NONE), np.empty((0, 3), np.int64))
+    batch = SearchBatch(
+        queries,
+        corpus,
+        judgements,
+        asked.ids,
+        stored.ids,
+        *_read_groups(query_groups, corpus_groups, sizes, warnings),
+        None if results is None else _read_results(results, sizes[0], stored, warnings),
+        warnings,
+    )
+    unjudged = np.flatnonzero(batch.positives == 0)
+    if len(unjudged) and (qrels is not None or query_labels is not None):
+        warnings["unjudged_queries"] = (
+            f"{len(unjudged):,} of {batch.rows:,} queries have no relevant document "
+            f"(the first is {quote(batch.query_id(int(unjudged[0])))}); the scores skip them"
+        )
+    return batch
+
+
+def _read_corpus(name: str, corpus: Any, limits: Limits) -> _Vectors | StreamedCorpus:
+    if not isinstance(corpus, StreamedCorpus):
+        return read_vectors(name, corpus, 2, limits)
+    if not corpus.rows:
+        raise InvalidInputError(f"{name} is empty; give at least one document")
+    return corpus
+
+
+def _check_dimensions(name: str, found: int, other: str, wanted: int) -> None:
+    if found != wanted:
+        raise InvalidInputError(
+            f"{name} has {found:,} dimensions against {wanted:,} in {other}; "
+            "both must come from one encoder, or from a matched pair"
+        )
+
+
+class _Ids:
+    """One side's ids, or else its positions."""
+
+    def __init__(self, side: str, column: Any, rows: int) -> None:
+        self._field, self.rows = f"{side}_ids", rows
+        self.ids = None if column is None else read_column(self._field, column, rows)
+
+    def find(self, texts: Iterable[str]) -> dict[str, int]:
+        """The row of each of these ids that is here. A long corpus gets no index of its own."""
+        wanted = set(texts)
+        if self.ids is None:
+            numbers = (text for text in wanted if text.isascii() and text.isdecimal())
+            rows = (int(text) for text in numbers if len(text) < 19 and str(int(text)) == text)
+            return {str(row): row for row in rows if row < self.rows}
+        if len(set(self.ids)) < self.rows:
+            repeated, count = Counter(self.ids).most_common(1)[0]
+            raise InvalidInputError(
+                f"{self._field} has {quote(repeated)} {count:,} times; give each row an id of its "
+                "own, so that it is clear which one is meant"
+            )
+        return {text: row for row, text in enumerate(map(as_text, self.ids)) if text in wanted}
+
+    def no_match(self, source: str, example: str) -> InvalidInputError:
+        ours = (
+            f"without {self._field} the ids are the positions 0 to {self.rows - 1}"
+            if self.ids is None
+            else f"{self._field} has {quote(as_text(self.ids[0]))}"
+        )
+        return InvalidInputError(
+            f"no id in {source} matches: it has {quote(example)}, and {ours}; "
+            "ids match by their text"
+        )
+
+
+def _id_text(name: str, value: Any) -> str:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, int | str):
+        raise InvalidInputError(f"{name} has the id {quote(value)}; use an integer or text")
+    # A lone surrogate, which JSON can spell, cannot go into a reply.
+    return as_text(value).encode(errors="replace").decode()
+
+
+def _listed(rows: Any) -> list[Any] | None:
+    """A list, array, tensor or data frame as a list of its rows."""
+    rows = rows.to_numpy(object) if hasattr(rows, "columns") and hasattr(rows, "iloc") else rows
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    return list(rows) if isinstance(rows, list | tuple | set) else None
+
+
+def _qrels_rows(qrels: Any) -> Iterator[Sequence[Any]]:
+    shape = "{query id: {document id: grade}}, or rows of query id, document id and grade"
+    if isinstance(qrels, Mapping):
+        for query, judged in qrels.items():
+            if isinstance(judged, Mapping):
+                yield from ((query, *pair) for pair in judged.items())
+            elif (documents := _listed(judged)) is not None:
+                yield from ((query, document, 1) for document in documents)
+            else:
+                raise InvalidInputError(f"qrels must be {shape}; {quote(query)} has no documents")
+        return
+    if (rows := _listed(qrels)) is None:
+        raise InvalidInputError(f"qrels must be {shape}")
+    for position, row in enumerate(rows):
+        if not isinstance(row, list | tuple) or len(row) != 3:
+            raise InvalidInputError(f"qrels must be {shape}; row {position} is not three values")
+        yield row
+
+
+def _read_grade(value: Any, query: str, document: str) -> int:
+    try:
+        if (grade := float(value)).is_integer() and abs(grade) <= _HIGHEST_GRADE:
+            return int(grade)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidInputError(
+        f"qrels grades document {quote(document)} as {quote(value)} for query {quote(query)}; "
+        f"a grade is a whole number up to {_HIGHEST_GRADE:,}, and relevant from 1"
+    )
+
+
+def _read_qrels(qrels: Any, asked: _Ids, stored: _Ids, warnings: dict[str, str]) -> Judgements:
+    grades: dict[tuple[str, str], int] = {}
+    for query, document, value in _qrels_rows(qrels):
+        pair = _id_text("qrels", query), _id_text("qrels", document)
+        grade = _read_grade(value, *pair)
+        if grades.setdefault(pair, grade) != grade:
+            raise InvalidInputError(
+                f"qrels grades document {quote(pair[1])} both {grades[pair]} and {grade} for query "
+                f"{quote(pair[0])}; keep one"
+            )
+    if not grades:
+        raise InvalidInputError("qrels is empty; give at least one relevant document")
+    query_row = asked.find(query for query, _ in grades)
+    if not query_row:
+        raise asked.no_match("qrels' queries", next(iter(grades))[0])
+    kept = {pair: grade for pair, grade in grades.items() if pair[0] in query_row}
+    row = stored.find(document for _, document in kept)
+    if not row:
+        raise stored.no_match("qrels' documents", next(iter(kept))[1])
+    relevant = [(*pair, grade) for pair, grade in kept.items() if grade > 0]
+    if absent := [pair[0] for pair, grade in grades.items() if grade > 0 and pair not in kept]:
+        warnings["missing_queries"] = (
+            f"qrels judges {len(set(absent)):,} queries that the batch lacks "
+            f"(the first is {quote(absent[0])}); the scores leave them out"
+        )
+    lost = [document for _, document, _ in relevant if document not in row]
+    if lost:
+        warnings["missing_documents"] = (
+            f"{len(lost):,} of {len(relevant):,} relevant judgements name a document that the "
+            f"corpus lacks (the first is {quote(lost[0])}); they count as missed"
+        )
+    missing = list(dict.fromkeys(lost))
+    row |= {document: number for number, document in enumerate(missing, stored.rows)}
+    judged = [(query_row[query], row[document], grade) for query, document, grade in relevant]
+    return Judgements.of(np.arange(asked.rows), np.array(judged, np.int64).reshape(-1, 3), missing)
+
+
+def _shared_codes(
+    name: str, columns: tuple[Any, Any], sizes: tuple[int, int], ignored: Sequence[Label] = ()
+) -> tuple[_Integers, _Integers, str | None]:
+    """Numbers for both sides' labels or groups, by their text, and an example if none is shared.
+
+    A document whose text no query has gets NONE.
+    """
+    asked, stored = (
+        Labels.of(read_column(f"{side}_{name}", column, rows))
+        for side, column, rows in zip(("query", "corpus"), columns, sizes, strict=True)
+    )
+    skipped = set(map(as_text, ignored))
+    code = {text: code for code, text in enumerate(asked.names) if text not in skipped}
+    ours, theirs = (
+        np.array([*(code.get(text, NONE) for text in side.names), NONE])[side.codes]
+        for side in (asked, stored)
+    )
+    if (theirs != NONE).any():
+        return ours, theirs, None
+    shown = [quote(side.names[0]) if side.names else "none" for side in (asked, stored)]
+    return ours, theirs, f"query_{name} has {shown[0]} and corpus_{name} has {shown[1]}"
+
+
+def _read_labels(
+    asked: Any, stored: Any, sizes: tuple[int, int], ignored: Sequence[Label]
+) -> Judgements:
+    topics, of_documents, unmatched = _shared_codes("labels", (asked, stored), sizes, ignored)
+    if unmatched:
+        raise InvalidInputError(f"no label matches: {unmatched}; labels match by their text")
+    rows = np.arange(sizes[1])
+    return Judgements.of(topics, np.stack([of_documents, rows, np.ones_like(rows)], axis=1))
+
+
+def _read_groups(
+    asked: Any, stored: Any, sizes: tuple[int, int], warnings: dict[str, str]
+) -> tuple[_Integers | None, _Integers | None]:
+    if asked is None:
+        return None, None
+    if stored is None:
+        return Labels.of(read_column("query_groups", asked, sizes[0])).codes, None
+    ours, theirs, unmatched = _shared_codes("groups", (asked, stored), sizes)
+    if unmatched:
+        warnings["unmatched_groups"] = f"no document is skipped, as no group matches: {unmatched}"
+    return ours, theirs
+
+
+def _read_results(results: Any, queries: int, stored: _Ids, warnings: dict[str, str]) -> _Integers:
+    lists = [_listed(row) for row in _listed(results) or ()]
+    if len(lists) != queries or None in lists:
+        raise InvalidInputError(
+            f"results must hold one list of document ids for each of the {queries:,} queries"
+        )
+    texts = [
+        ["" if one is None else _id_text("results", one) for one in row or ()] for row in lists
+    ]
+    width, count = max(map(len, texts)), sum(map(len, texts))
+    if queries * width > 16 * count + (1 << 24):
+        raise TooLargeError(f"results has a list of {width:,} ids among far shorter ones; cut it")
+    row = stored.find(text for found in texts for text in found)
+    unknown = [
+        text for found in texts for text in found if text not in row and text not in _PADDING
+    ]
+    if unknown and not row:
+        raise stored.no_match("results", unknown[0])
+    if unknown:
+        warnings["unknown_results"] = (
+            f"{len(unknown):,} of {count:,} ids in results are not in the corpus "
+            f"(the first is {quote(unknown[0])}); they count as misses"
+        )
+    rows = np.full((queries, max(width, 1)), NONE)
+    for target, found in zip(rows, texts, strict=True):
+        target[: len(found)] = [row.get(text, NONE) for text in found]
+    return rows
