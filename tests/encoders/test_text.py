@@ -67,6 +67,22 @@ def test_cut_inputs_are_counted_and_keep_their_prefix_and_special_tokens(embed):
     assert notice.message.startswith("2 of 4 inputs")
 
 
+@pytest.mark.parametrize(
+    ("manifest", "labelled", "query", "document"),
+    [
+        ({"prefix": "a "}, "a", "a", "a"),
+        ({"query_prefix": "b "}, "b", "b", ""),
+        ({"prefix": "a ", "document_prefix": ""}, "a", "a", ""),
+        ({"prefix": "", "query_prefix": "b ", "document_prefix": "c "}, "", "b", "c"),
+    ],
+)
+def test_each_role_gets_its_prefix(tmp_path, manifest, labelled, query, document):
+    text_model(tmp_path / "toy", **manifest)
+    for role, prefix in {None: labelled, "query": query, "document": document}.items():
+        vectors = ModelRepository(tmp_path).embed("toy", ["query"], role=role).batch.vectors
+        assert np.allclose(vectors[0, 0], states(f"{prefix} query").mean(0), atol=1e-6)
+
+
 def test_takes_an_array_of_text(embed):
     assert np.allclose(embed(np.array(["a b"])).batch.vectors[0, 0], states("a b").mean(0))
 

@@ -29,7 +29,7 @@ def embed(remote, tmp_path, monkeypatch):
     monkeypatch.setenv("PROBE_KEY", f"{KEY}\n")
     monkeypatch.setattr(endpoint_module, "_FIRST_WAIT", 0.001)
 
-    def embed(rows=2, api="openai", limits=DEFAULT_LIMITS, more=""):
+    def embed(rows=2, api="openai", limits=DEFAULT_LIMITS, more="", role=None):
         model = "small" if api == "openai" else None
         target = toml(api=api, url=remote.url(api), model=model, api_key_env="PROBE_KEY")
         path = tmp_path / "probes.toml"
@@ -38,7 +38,7 @@ def embed(remote, tmp_path, monkeypatch):
 
         async def run():
             deadline = asyncio.get_running_loop().time() + 600
-            return await endpoint.embed([str(row) for row in range(rows)], deadline)
+            return await endpoint.embed([str(row) for row in range(rows)], deadline, role)
 
         return asyncio.run(run())[:, 0, 0].tolist()
 
@@ -69,6 +69,28 @@ def test_speaks_each_api_in_batches_and_keeps_the_order(embed, remote, api, more
     assert {request.authorization for request in remote.requests} == {f"Bearer {KEY}"}
 
 
+def test_an_index_that_is_left_out_is_zero(embed, remote):
+    remote.script = [Canned(200, {"data": [{"index": 1, "embedding": [7]}, {"embedding": [5]}]})]
+    assert embed() == [5, 7]
+
+
+def test_the_key_can_go_in_a_header_of_its_own(embed, remote):
+    assert embed(more='api_key_header = "api-key"') == [0, 1]
+    [request] = remote.requests
+    assert (request.headers["api-key"], request.authorization) == (KEY, None)
+
+
+@pytest.mark.parametrize(
+    ("role", "numbers", "side"),
+    [(None, [10, 11], "query"), ("query", [10, 11], "query"), ("document", [20, 21], "passage")],
+)
+def test_each_side_of_a_search_gets_its_prefix_and_fields(embed, remote, role, numbers, side):
+    more = toml(query_prefix="1", document_prefix="2")
+    more += 'query_parameters.input_type = "query"\ndocument_parameters.input_type = "passage"'
+    assert embed(more=more, role=role) == numbers
+    assert remote.requests[0].body["input_type"] == side
+
+
 def test_batches_shrink_to_what_the_endpoint_takes(embed, remote):
     remote.max_batch = 10
     assert embed(36, "tei") == list(range(36))
@@ -82,7 +104,7 @@ def test_an_input_that_is_refused_alone_is_named(embed, remote):
         embed()
 
 
-@pytest.mark.parametrize("status", [None, 408, 429, 500, 502, 503, 504])
+@pytest.mark.parametrize("status", [None, 408, 424, 429, 500, 502, 503, 504])
 def test_passing_trouble_is_tried_again(embed, remote, status):
     remote.script = [Canned(status), Canned(status, b"<html>", {"Retry-After": "soon"})]
     assert embed() == [0, 1]
@@ -104,7 +126,15 @@ def test_retry_after_is_waited_for(embed, remote):
         (Canned(429, {"error": {"type": "insufficient_quota", "message": "pay"}}), 1, "429: 'pay'"),
         (Canned(429, headers={"Retry-After": 3600}), 1, "answered 429$"),
         (Canned(429, headers={"Retry-After": formatdate(4e9, usegmt=True)}), 1, "answered 429$"),
-        (Canned(424, {"error": "Inference\nfailed"}), 1, r"answered 424: 'Inference\\nfailed'"),
+        (Canned(424, {"error": "Inference\nfailed"}), 3, r"answered 424: 'Inference\\nfailed'"),
+        (Canned(404, {"detail": "no such model"}), 1, "answered 404: 'no such model'"),
+        (Canned(404, {"detail": {"message": "retired"}}), 1, "answered 404: 'retired'"),
+        (Canned(404, [{"error": {"message": "retired"}}]), 1, "answered 404: 'retired'"),
+        (
+            Canned(422, {"detail": [{"loc": ["body", "text"], "msg": "required", "input": "0"}]}),
+            2,
+            "answered 422: 'body.text: required'$",
+        ),
         (Canned(307, headers={"Location": "/embed"}), 1, "answered 307$"),
     ],
 )
@@ -131,7 +161,8 @@ def test_a_key_that_is_echoed_stays_out_of_the_error(embed, remote, status, mess
     [
         ("openai", b"<html>", EndpointError, "check url and api"),
         ("openai", [[1], [2]], EndpointError, "check url and api"),
-        ("openai", {"data": [{"embedding": [1]}] * 2}, EndpointError, "check url and api"),
+        ("openai", {"data": [{"embedding": [1]}] * 2}, EndpointError, "repeat or skip"),
+        ("openai", {"data": [[1], [2]]}, EndpointError, "check url and api"),
         ("openai", items((0, [1]), (0, [2])), EndpointError, "repeat or skip"),
         ("openai", items((1, [1]), (2, [2])), EndpointError, "repeat or skip"),
         ("openai", items((0, [1])), EndpointError, "holds 1 vectors"),

@@ -7,6 +7,7 @@ from tests.support.models import text_model, toml
 
 MODEL = {"set": "queries.csv", "interval_seconds": 60, "model": "toy"}
 REMOTE = MODEL | {"api": "openai", "url": "http://127.0.0.1/v1/embeddings"}
+SEARCH = MODEL | {"set": None, "queries": "queries.csv", "corpus": "docs.csv", "qrels": "qrels.txt"}
 
 
 @pytest.fixture
@@ -14,7 +15,8 @@ def read(tmp_path, monkeypatch):
     monkeypatch.setenv("GOOD_KEY", "secret")
     monkeypatch.setenv("BAD_KEY", "secret\nsecret")
     text_model(tmp_path / "toy")
-    (tmp_path / "queries.csv").touch()
+    for name in ("queries.csv", "docs.csv", "qrels.txt"):
+        (tmp_path / name).touch()
 
     def read(text="", **probes):
         tables = [f"[probes.{name}]\n{toml(**table)}" for name, table in probes.items()]
@@ -43,6 +45,14 @@ def test_names_default_to_the_probes_and_the_sets(read, tmp_path):
         (MODEL | {"interval_seconds": 0}, "interval_seconds: should be greater than 0"),
         (MODEL | {"set": None}, "set: is required"),
         (MODEL | {"set": "gone.csv"}, "set: there is no file"),
+        (MODEL | {"corpus": "docs.csv"}, "corpus: cannot be given with set"),
+        (MODEL | {"qrels": "qrels.txt"}, "qrels: needs queries and corpus, or a BEIR folder"),
+        (SEARCH | {"qrels": None}, "qrels: is required with queries"),
+        (SEARCH | {"queries": None}, "queries: is required with corpus"),
+        (SEARCH | {"corpus": "gone.csv"}, "corpus: there is no file"),
+        (MODEL | {"query_prefix": "query: "}, "url: is required with query_prefix"),
+        (REMOTE | {"api_key_header": "api-key"}, "api_key_env: is required with api_key_header"),
+        (REMOTE | {"api_key_header": "api-key: secret"}, "api_key_header: String should match"),
         (MODEL | {"model": "tox"}, "unknown model 'tox'; did you mean 'toy'?"),
         (MODEL | {"model": None}, "give model, or url and api"),
         (MODEL | {"k": 0}, "k: should be greater than or equal to 1"),
@@ -87,3 +97,12 @@ def test_two_probes_cannot_share_a_series(read):
 def test_a_broken_model_does_not_stop_the_service(read, tmp_path):
     (tmp_path / "toy" / "model.onnx").unlink()
     assert [spec.name for spec in read(search=MODEL)] == ["search"]
+
+
+def test_a_search_set_is_a_folder_or_three_files(read, tmp_path):
+    (tmp_path / "faq.v2").mkdir()
+    rows, folder, files = read(rows=MODEL, folder=MODEL | {"set": "faq.v2"}, files=SEARCH)
+    assert [spec.is_search for spec in (rows, folder, files)] == [False, True, True]
+    assert (folder.options.dataset, folder.corpus_path) == ("faq.v2", None)
+    paths = [files.set_path, files.corpus_path, files.qrels_path]
+    assert paths == [tmp_path / name for name in ("queries.csv", "docs.csv", "qrels.txt")]

@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -24,7 +25,11 @@ class Canned:
 @dataclass
 class Request:
     body: dict
-    authorization: str | None
+    headers: Message
+
+    @property
+    def authorization(self):
+        return self.headers["Authorization"]
 
     @property
     def texts(self):
@@ -78,7 +83,7 @@ class FakeEndpoint(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        reply = self.server.answer(self.path, Request(body, self.headers["Authorization"]))
+        reply = self.server.answer(self.path, Request(body, self.headers))
         if reply.status is None:
             return
         content = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()

@@ -13,6 +13,24 @@ MANIFEST_NAME = "model.toml"
 
 Text = Annotated[str, Field(min_length=1)]
 Pooling = Literal["mean", "cls", "last", "max", "none"]
+Role = Literal["query", "document"]
+
+
+class Prefixes(Table):
+    """What an asymmetric model wants before its texts."""
+
+    prefix: str | None = None
+    query_prefix: str | None = None
+    document_prefix: str | None = None
+
+    def prefix_of(self, role: Role | None) -> str:
+        """Labelled rows have no role: without a `prefix` they count as queries."""
+        choices = {
+            None: (self.prefix, self.query_prefix),
+            "query": (self.query_prefix, self.prefix),
+            "document": (self.document_prefix, self.prefix),
+        }
+        return next((prefix for prefix in choices[role] if prefix is not None), "")
 
 
 class _Common(Table):
@@ -40,13 +58,12 @@ class _Common(Table):
         return {key: name for key, name in names.items() if name}
 
 
-class TextManifest(_Common):
+class TextManifest(_Common, Prefixes):
     kind: Literal["text"]
     tokenizer: Text = "tokenizer.json"
     # No defaults for these two: a wrong guess gives plausible, worse vectors.
     max_length: int = Field(ge=1, le=1 << 17)
     pooling: Pooling
-    prefix: str = ""
 
 
 class TabularManifest(_Common):

@@ -12,7 +12,7 @@ from embedgauge.batch import Batch, make_batch
 from embedgauge.batch.labels import read_column
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.encoders.inputs import read_table, read_texts
-from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, TextManifest, read_manifest
+from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, Role, TextManifest, read_manifest
 from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
 from embedgauge.wire.encode import input_rows
 from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, truncation_notices
@@ -70,16 +70,20 @@ class ModelRepository:
         labels: Any = None,
         ids: Any = None,
         *,
+        role: Role | None = None,
         device: str = "cpu",
         limits: Limits = DEFAULT_LIMITS,
         progress: Callable[[float], None] | None = None,
     ) -> Embedded:
-        """Checks everything that a user gave, and only then runs the model."""
+        """Checks everything that a user gave, and only then runs the model.
+
+        `role` says which side of a search the inputs are, and so which prefix they get.
+        """
         path = self._find(model)
         manifest = read_manifest(path)
         if not (rows := input_rows(inputs)):
             raise InvalidInputError("inputs is empty; give at least one row")
-        checked = _read_inputs(manifest, rows, limits)
+        checked = _read_inputs(manifest, rows, role, limits)
         for field, column in {"labels": labels, "ids": ids}.items():
             if column is not None:
                 read_column(field, column, len(rows))
@@ -119,10 +123,11 @@ class ModelRepository:
         return self._loaded[name][1]
 
 
-def _read_inputs(manifest: Manifest, rows: list[Any], limits: Limits) -> Any:
+def _read_inputs(manifest: Manifest, rows: list[Any], role: Role | None, limits: Limits) -> Any:
     if isinstance(manifest, TextManifest):
         limits.check_shape("inputs", len(rows), 1)
-        return read_texts(rows)
+        prefix = manifest.prefix_of(role)
+        return [prefix + text for text in read_texts(rows)]
     limits.check_shape("inputs", len(rows) * manifest.partitions, 1)
     return read_table(rows, manifest.columns)
 

@@ -28,7 +28,8 @@ class TextEncoder:
         file = fetch(path, manifest, "tokenizer")
         with blame(path, "tokenizer"):
             self._tokenizer = tokenizers.Tokenizer.from_file(file).compile()
-        if manifest.max_length <= (fixed := len(self._tokenize([""], 1 << 20)[0])):
+        prefixes = [manifest.prefix_of(role) for role in (None, "query", "document")]
+        if manifest.max_length <= (fixed := max(map(len, self._tokenize(prefixes, 1 << 20)))):
             raise graph.fault("max_length", f"must exceed the {fixed} prefix and special tokens")
 
     def encode(
@@ -50,7 +51,7 @@ class TextEncoder:
 
     def _tokenize(self, texts: list[str], longest: int) -> list[Tokens]:
         encodings = self._tokenizer.encode_batch(
-            [self._manifest.prefix + text for text in texts],
+            texts,
             padding=None,
             truncation=tokenizers.Truncation(longest),
         )

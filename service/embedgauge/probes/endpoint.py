@@ -1,11 +1,13 @@
-"""Embeds texts through a live endpoint, one request at a time."""
+"""Embeds texts through OpenAI's embeddings API or text-embeddings-inference's /embed."""
 
 import asyncio
 import json
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import httpx2
@@ -14,14 +16,16 @@ from numpy.typing import NDArray
 
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.vectors import read_vectors
+from embedgauge.encoders.manifest import Role
 from embedgauge.errors import EndpointError, InvalidInputError, NonFiniteError, quote
-from embedgauge.probes.apis import APIS, error_message, is_out_of_quota
 from embedgauge.probes.spec import ProbeSpec
+from embedgauge.wire.json_body import from_base64
 from embedgauge.wire.retry import retry_after
 
 # How often each passing trouble is tried; None stands for no answer. Waits double from
 # _FIRST_WAIT, so that nine tries outlast a rate limit that is counted by the minute.
-_TRIES = {429: 9} | dict.fromkeys((None, 408, 500, 502, 503, 504), 3)
+# 424 is text-embeddings-inference's word for a failure of its backend.
+_TRIES = {429: 9} | dict.fromkeys((None, 408, 424, 500, 502, 503, 504), 3)
 _FIRST_WAIT = 0.25
 # How too large a batch is refused: by OpenAI, and by older and newer text-embeddings-inference.
 _TOO_MANY = (400, 413, 422)
@@ -39,18 +43,24 @@ class _Answer:
 class Endpoint:
     def __init__(self, spec: ProbeSpec, limits: Limits) -> None:
         self._table = spec.table
-        self._api = APIS[str(spec.table.api)]
+        self._api = _APIS[str(spec.table.api)]
         self._key = spec.api_key.get_secret_value() if spec.api_key else None
         self._limits = limits
 
-    async def embed(self, texts: list[str], deadline: float) -> NDArray[np.float32]:
+    async def embed(
+        self, texts: list[str], deadline: float, role: Role | None = None
+    ) -> NDArray[np.float32]:
         """`deadline`, on the loop's clock, only rules out pointless waits: the caller holds it."""
+        table = self._table
+        prefix = table.prefix_of(role)
+        own = table.document_parameters if role == "document" else table.query_parameters
         pieces: list[NDArray[np.float32]] = []
-        done, size = 0, self._table.batch_size
+        done, size = 0, table.batch_size
         async with await asyncio.to_thread(self._open) as client:
             while done < len(texts):
-                batch = texts[done : done + size]
-                answer = await self._ask_patiently(client, batch, deadline)
+                batch = [prefix + text for text in texts[done : done + size]]
+                request = self._api.request(batch, table.model) | table.parameters | own
+                answer = await self._ask_patiently(client, request, len(batch), deadline)
                 if answer.status in _TOO_MANY and len(batch) > 1:
                     size = len(batch) // 2
                     continue
@@ -64,28 +74,33 @@ class Endpoint:
     def _open(self) -> httpx2.AsyncClient:
         """Redirects are not followed: the operator's file alone says where inputs and keys go."""
         return httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers=self._key_header(),
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
             follow_redirects=False,
         )
 
+    def _key_header(self) -> dict[str, str]:
+        if not self._key:
+            return {}
+        name = self._table.api_key_header or "Authorization"
+        return {name: f"Bearer {self._key}" if name.lower() == "authorization" else self._key}
+
     async def _ask_patiently(
-        self, client: httpx2.AsyncClient, texts: list[str], deadline: float
+        self, client: httpx2.AsyncClient, request: dict[str, Any], rows: int, deadline: float
     ) -> _Answer:
         """The first answer that is not worth another try."""
         for tries in count(1):
-            answer = await self._ask(client, texts)
+            answer = await self._ask(client, request, rows)
             backoff = _FIRST_WAIT * 2 ** (tries - 1) * random.uniform(1, 1.25)
             wait = max(backoff, answer.retry_after)
             too_late = asyncio.get_running_loop().time() + wait >= deadline
-            if tries >= _TRIES.get(answer.status, 1) or too_late or is_out_of_quota(answer.body):
+            if tries >= _TRIES.get(answer.status, 1) or too_late or _is_out_of_quota(answer.body):
                 break
             await asyncio.sleep(wait)
         return answer
 
-    async def _ask(self, client: httpx2.AsyncClient, texts: list[str]) -> _Answer:
-        request = self._api.request(texts, self._table.model) | self._table.parameters
-        most = len(texts) * self._limits.max_dimensions * _BYTES_PER_NUMBER
+    async def _ask(self, client: httpx2.AsyncClient, request: dict[str, Any], rows: int) -> _Answer:
+        most = rows * self._limits.max_dimensions * _BYTES_PER_NUMBER
         most = min(most, self._limits.max_json_bytes)
         content = bytearray()
         try:
@@ -117,8 +132,11 @@ class Endpoint:
     def _explain(self, answer: _Answer) -> str:
         if answer.status in (401, 403):
             # OpenAI's message quotes a part of the key.
-            return f"the endpoint answered {answer.status}; check the key that api_key_env names"
-        message = error_message(answer.body)
+            return (
+                f"the endpoint answered {answer.status}; check the key that api_key_env names, "
+                "and api_key_header where it is not a bearer token (Azure's is 'api-key')"
+            )
+        message = _error_message(answer.body)
         if self._key:
             message = message.replace(self._key, "[key]")
         what = f"answered {answer.status}" if answer.status else "did not answer"
@@ -130,3 +148,72 @@ def _parse(content: bytearray) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(content)
     return None
+
+
+@dataclass(frozen=True)
+class _Api:
+    # From a batch of texts and the model's name to the request's JSON.
+    request: Callable[[list[str], str | None], dict[str, Any]]
+    # From the reply's JSON to its vectors, in the order of the texts.
+    vectors: Callable[[Any], list[Any]]
+
+
+def _openai_request(texts: list[str], model: str | None) -> dict[str, Any]:
+    return {"model": model, "input": texts, "encoding_format": "base64"}
+
+
+def _openai_vectors(reply: Any) -> list[Any]:
+    """`index`, not position, says which input an item answers. Gemini leaves out a 0."""
+    try:
+        items = sorted(({"index": 0} | item for item in reply["data"]), key=itemgetter("index"))
+        vectors = [item["embedding"] for item in items]
+    except (KeyError, TypeError):
+        raise EndpointError(
+            "the reply is not the OpenAI API's `data` of `index` and `embedding`; check url and api"
+        ) from None
+    if [item["index"] for item in items] != list(range(len(items))):
+        raise EndpointError("the reply's `index` values repeat or skip, so its order is unknown")
+    # Some compatible servers ignore encoding_format, and send numbers.
+    return [
+        from_base64(f"the reply row {row}", vector) if isinstance(vector, str) else vector
+        for row, vector in enumerate(vectors)
+    ]
+
+
+def _tei_request(texts: list[str], model: str | None) -> dict[str, Any]:
+    return {"inputs": texts}
+
+
+def _tei_vectors(reply: Any) -> list[Any]:
+    if not isinstance(reply, list):
+        raise EndpointError("the reply is not /embed's list of vectors; check url and api")
+    return reply
+
+
+_APIS = {
+    "openai": _Api(_openai_request, _openai_vectors),
+    "tei": _Api(_tei_request, _tei_vectors),
+}
+
+
+def _error_message(reply: Any) -> str:
+    """What an error reply says, in the forms of OpenAI, text-embeddings-inference and FastAPI."""
+    match reply:
+        case {"error": {"message": str(message)}} | {"error": str(message)}:
+            return message
+        case {"message": str(message)} | {"detail": str(message)}:
+            return message
+        # FastAPI's complaint about one field. Its `input` would repeat the texts.
+        case {"msg": str(message), "loc": [*place]}:
+            return f"{'.'.join(map(str, place))}: {message}"
+        case {"detail": {} as inner} | {"detail": [{} as inner, *_]} | [{} as inner, *_]:
+            return _error_message(inner)
+    return ""
+
+
+def _is_out_of_quota(reply: Any) -> bool:
+    """OpenAI answers 429 for an empty account too, which no wait will mend."""
+    match reply:
+        case {"error": {"type": "insufficient_quota"} | {"code": "insufficient_quota"}}:
+            return True
+    return False

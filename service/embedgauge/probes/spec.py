@@ -9,22 +9,37 @@ from typing import Any, Literal, Self
 from pydantic import Field, HttpUrl, JsonValue, SecretStr, model_validator
 
 from embedgauge.encoders.config import Table, check_table, read_toml
+from embedgauge.encoders.manifest import Prefixes
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import ConfigError, InvalidInputError, quote, unknown_name
 from embedgauge.files.layout import ColumnSpec
 from embedgauge.wire.options import CompareOptions
 
-_ENDPOINT_KEYS = ("api", "api_key_env", "batch_size", "parameters")
+_ENDPOINT_KEYS = (
+    "api",
+    "api_key_env",
+    "api_key_header",
+    "batch_size",
+    "parameters",
+    "query_parameters",
+    "document_parameters",
+    *Prefixes.model_fields,
+)
+_FILE_KEYS = ("set", "queries", "corpus", "qrels")
 
 
 class _File(Table):
     probes: dict[str, dict[str, Any]] = {}
 
 
-class ProbeTable(Table):
+class ProbeTable(Prefixes):
     """A probe's own keys. Its other keys are the options of a comparison."""
 
-    set: str
+    # A file of labelled rows, or a BEIR folder.
+    set: str | None = None
+    queries: str | None = None
+    corpus: str | None = None
+    qrels: str | None = None
     interval_seconds: float = Field(gt=0)
     timeout_seconds: float | None = Field(None, gt=0)
     input_column: str | None = None
@@ -35,10 +50,25 @@ class ProbeTable(Table):
     url: HttpUrl | None = None
     api: Literal["openai", "tei"] | None = None
     api_key_env: str | None = None
+    api_key_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
     # The most that text-embeddings-inference takes by default. It also keeps inputs of 8,192
     # tokens under OpenAI's 300,000 for a request.
     batch_size: int = Field(32, ge=1, le=2048)
     parameters: dict[str, JsonValue] = {}
+    # For servers that add the prefix themselves, when a field of the request names the side.
+    query_parameters: dict[str, JsonValue] = {}
+    document_parameters: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _has_one_set(self) -> Self:
+        sides = [key for key in ("queries", "corpus") if getattr(self, key) is not None]
+        if self.set is not None and sides:
+            raise ValueError(f"{sides[0]}: cannot be given with set")
+        if self.set is None and not sides:
+            raise ValueError("set: is required; or give queries, corpus and qrels")
+        if sides and (missing := [key for key in _FILE_KEYS[1:] if getattr(self, key) is None]):
+            raise ValueError(f"{missing[0]}: is required with {sides[0]}")
+        return self
 
     @model_validator(mode="after")
     def _has_one_target(self) -> Self:
@@ -55,6 +85,8 @@ class ProbeTable(Table):
             raise ValueError("model: is required by the openai API")
         elif self.api == "tei" and self.model is not None:
             raise ValueError("model: does not apply to tei, which serves one model")
+        elif self.api_key_header and not self.api_key_env:
+            raise ValueError("api_key_env: is required with api_key_header")
         return self
 
 
@@ -63,8 +95,13 @@ class ProbeSpec:
     name: str
     table: ProbeTable
     options: CompareOptions
+    # Labelled rows, a BEIR folder, or the queries that go with `corpus_path`.
     set_path: Path
     api_key: SecretStr | None
+    is_search: bool = False
+    corpus_path: Path | None = None
+    # With a BEIR folder, these take the place of its own.
+    qrels_path: Path | None = None
 
     @property
     def layout(self) -> ColumnSpec:
@@ -99,18 +136,33 @@ def _read_probe(path: Path, name: str, values: dict[str, Any], models: list[str]
         raise ConfigError(f"{place}: {unknown_name('key', unknown[0], keys)}")
     own = {key: value for key, value in values.items() if key in ProbeTable.model_fields}
     table = check_table(ProbeTable, own, place)
-    set_path = path.parent / table.set
-    if not set_path.is_file():
-        raise ConfigError(f"{place}: set: there is no file {quote(str(set_path), 200)}")
+    files = _find_files(path.parent, table, place)
+    set_path = files.get("set") or files["queries"]
+    is_search = "corpus" in files or set_path.is_dir()
+    if "qrels" in files and not is_search:
+        raise ConfigError(f"{place}: qrels: needs queries and corpus, or a BEIR folder as set")
     if table.url is None and table.model not in models:
         hint = "" if models else "; give --models the folder that holds it"
         raise ConfigError(f"{place}: {unknown_name('model', str(table.model), models)}{hint}")
     given = {key: value for key, value in values.items() if key not in own}
+    dataset = set_path.resolve().name if set_path.is_dir() else set_path.stem
     try:
-        options = CompareOptions.parse({"encoder": name, "dataset": set_path.stem} | given)
+        options = CompareOptions.parse({"encoder": name, "dataset": dataset} | given)
     except InvalidInputError as error:
         raise ConfigError(f"{place}: {error.detail}") from None
-    return ProbeSpec(name, table, options, set_path, _read_key(place, table.api_key_env))
+    key = _read_key(place, table.api_key_env)
+    return ProbeSpec(
+        name, table, options, set_path, key, is_search, files.get("corpus"), files.get("qrels")
+    )
+
+
+def _find_files(folder: Path, table: ProbeTable, place: str) -> dict[str, Path]:
+    names = table.model_dump(include=set(_FILE_KEYS), exclude_none=True)
+    files = {key: folder / name for key, name in names.items()}
+    for key, file in files.items():
+        if not file.exists():
+            raise ConfigError(f"{place}: {key}: there is no file {quote(str(file), 200)}")
+    return files
 
 
 def _read_key(place: str, variable: str | None) -> SecretStr | None:
