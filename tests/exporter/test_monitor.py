@@ -2,10 +2,10 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
-from embedgauge.monitor import monitor as monitor_module
 from prometheus_client import CollectorRegistry, generate_latest
 
 from embedgauge.errors import NotFoundError, StorageError
+from embedgauge.exporter import monitor as monitor_module
 from embedgauge.exporter.collector import MonitorCollector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.storage.store import Store

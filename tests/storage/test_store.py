@@ -1,17 +1,19 @@
-import pickle
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
 import textwrap
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from embedgauge.monitor import store as store_module
+import sqlalchemy
 
 from embedgauge.errors import NotFoundError, StorageError, TooLargeError
+from embedgauge.storage import store as store_module
 from embedgauge.storage.database import SCHEMA_VERSION
 from embedgauge.storage.store import Reference, Store, default_folder
 from embedgauge.wire.reply import BatchShape
@@ -42,7 +44,7 @@ def state_file(store):
 @contextmanager
 def child(folder, code, wrapper=()):
     """Another process, which has this module's names and a `store` on that folder."""
-    start = "from tests.monitor.test_store import *; store = Store(sys.argv[1])\n"
+    start = "from tests.storage.test_store import *; store = Store(sys.argv[1])\n"
     command = [*wrapper, sys.executable, "-u", "-c", start + textwrap.dedent(code), folder]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
@@ -65,25 +67,167 @@ def test_a_baseline_belongs_to_an_encoder_and_dataset_across_versions(store):
 
 
 def test_series_and_references_outlive_the_store(store):
-    store.save_series({KEY: "old", ("gone", "", "default"): "{}"})
-    store.save_series({KEY: '{"é": 1}'})
-    store.delete_series([("gone", "", "default")])
+    store.save_series({KEY: "old", ("gone", "", "default"): "{}"}, {b"a": 3, b"b": 1, b"c": 2})
+    store.save_series({KEY: '{"é": 1}', ("gone", "", "default"): None}, {b"b": None})
     store.put_reference("probe", "abc", b"run")
     store.close()
-    with pickle.loads(pickle.dumps(store)) as again:
+    with Store(store.folder) as again:
+        assert list(again.load_idempotency_keys().items()) == [(b"c", 2), (b"a", 3)]
         assert again.load_series() == {KEY: '{"é": 1}'}
         assert again.find_reference("probe") == Reference("abc", b"run")
         assert [again.delete_reference("probe") for _ in range(2)] == [True, False]
         assert again.find_reference("probe") is None
 
 
-def test_a_cached_baseline_follows_changes_made_elsewhere(store):
-    assert store.find_baseline("search", "default") is store.find_baseline("search", "default")
+def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store):
+    assert zlib.crc32(b"plumless") == zlib.crc32(b"buckeroo")
+    digests = {store.baseline_digest("search", "default")}
     with Store(store.folder) as other:
-        other.put_baseline(info(), b"replaced")
-        assert store.find_baseline("search", "default") == b"replaced"
+        for version, payload in [("", b"plumless"), ("", b"buckeroo"), ("v2", b"buckeroo")]:
+            other.put_baseline(info(version=version), payload)
+            digests.add(digest := store.baseline_digest("search", "default"))
+            assert store.read_baseline("search", "default") == (digest, payload)
+            assert store.baseline_digests() == {("search", "default"): digest}
         other.delete_baseline("search", "default")
-        assert store.find_baseline("search", "default") is None
+    assert len(digests) == 4
+    assert store.baseline_digest("search", "default") is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux counts the bytes that a process reads")
+def test_the_digest_is_found_without_reading_the_payload(store):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    store.put_baseline(info(), PAYLOAD * 200)
+    store.close()
+    before = bytes_read()
+    assert store.baseline_digest("search", "default")
+    assert bytes_read() - before < len(PAYLOAD) * 10
+
+
+def test_a_read_does_not_wait_for_another_process_that_writes(store):
+    with closing(sqlite3.connect(store.folder / "state.sqlite3")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(store.save_series, {KEY: "{}"})
+            assert store.find_baseline("search", "default") == PAYLOAD
+            assert not waiting.done()
+            other.rollback()
+    assert store.load_series() == {KEY: "{}"}
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A folder of release 0.1, with three more baselines than it came with."""
+    folder = tmp_path / "released"
+    folder.mkdir()
+    shutil.copy(ROOT / "tests/data/state-1.sqlite3", folder / "state.sqlite3")
+    with closing(sqlite3.connect(folder / "state.sqlite3")) as connection, connection:
+        for name in "abc":
+            payload = PAYLOAD * 100 + name.encode()  # More than SQLite holds back in memory.
+            row = (name, "default", info(name).model_dump_json(), zlib.crc32(payload), payload)
+            connection.execute("INSERT INTO baselines VALUES (?, ?, ?, ?, ?)", row)
+    return folder
+
+
+def contents(folder):
+    """All that release 0.1 stores."""
+    queries = [
+        "encoder, dataset, info, checksum, payload FROM baselines",
+        "* FROM series",
+        "* FROM probe_references",
+    ]
+    with closing(sqlite3.connect(folder / "state.sqlite3")) as connection:
+        return [sorted(connection.execute(f"SELECT {query}")) for query in queries]
+
+
+def schema(folder):
+    engine = sqlalchemy.create_engine(f"sqlite:///{folder / 'state.sqlite3'}")
+    with engine.connect() as connection:
+        run = connection.exec_driver_sql
+        tables = sqlalchemy.inspect(connection).get_table_names()
+        found = {table: run(f"PRAGMA table_info({table})").all() for table in tables}
+        found["marks"] = run("SELECT * FROM pragma_application_id, pragma_user_version").all()
+        if "alembic_version" in tables:
+            found["revision"] = run("SELECT * FROM alembic_version").all()
+    engine.dispose()
+    return found
+
+
+def test_a_released_file_is_adopted_whole_and_ends_like_a_new_one(released, store):
+    before = contents(released)
+    with Store(released).serving() as adopted:
+        stored = adopted.read_baseline("a", "default")
+    assert all(before)
+    assert contents(released) == before
+    assert schema(released) == schema(store.folder)
+    store.put_baseline(info("a"), stored.payload)
+    assert store.baseline_digest("a", "default") == stored.digest
+
+
+def test_a_damaged_baseline_stays_damaged_and_does_not_stop_the_adoption(released):
+    with closing(sqlite3.connect(released / "state.sqlite3")) as connection, connection:
+        connection.execute("UPDATE baselines SET payload = 7 WHERE encoder = 'a'")
+    with Store(released) as store:
+        assert store.find_baseline("b", "default") == PAYLOAD * 100 + b"b"
+        with pytest.raises(StorageError, match="is damaged"):
+            store.find_baseline("a", "default")
+
+
+def on_statement(start, action):
+    """Calls `action` after each statement of this process that begins with `start`."""
+
+    @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+    def listen(connection, cursor, statement, *_):
+        if statement.lstrip().startswith(start):
+            action()
+
+
+@pytest.mark.parametrize("last", ["DELETE FROM released", "DROP TABLE", "PRAGMA user_version ="])
+def test_a_migration_killed_half_way_loses_nothing(released, last):
+    before = contents(released), schema(released)
+    code = f"""
+        on_statement({last!r}, lambda: (print("half-way"), input()))
+        store.list_baselines()
+    """
+    with child(released, code) as process:
+        assert process.stdout.readline() == "half-way\n"
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert (released / "state.sqlite3-wal").stat().st_size > len(PAYLOAD)
+    assert (contents(released), schema(released)) == before
+    with Store(released).serving() as store:
+        assert len(store.baseline_digests()) == 4
+    assert contents(released) == before[0]
+
+
+def test_processes_that_start_together_migrate_once(released):
+    code = """
+        on_statement("PRAGMA journal_mode", lambda: (print("saw an old file"), input()))
+        on_statement("DROP TABLE", lambda: print("migrated"))
+        print(len(store.baseline_digests()))
+    """
+    with child(released, code) as first, child(released, code) as second:
+        assert {first.stdout.readline(), second.stdout.readline()} == {"saw an old file\n"}
+        for process in (first, second):
+            print(file=process.stdin, flush=True)
+        assert sorted([first.stdout.read(), second.stdout.read()]) == ["4\n", "migrated\n4\n"]
+
+
+def test_slow_imports_wait_until_they_are_needed(tmp_path):
+    code = """
+        import sys
+        from embedgauge.storage.store import Store
+
+        with Store(sys.argv[1]) as store:
+            assert store.find_baseline("search", "default") is None
+            assert "sqlalchemy" not in sys.modules
+            store.save_series({})
+        assert Store(sys.argv[1]).list_baselines() == []
+        assert "alembic" not in sys.modules
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code), tmp_path]
+    assert subprocess.run(command).returncode == 0
 
 
 def test_limits_refuse_new_entries_but_not_replacements(store, monkeypatch):
@@ -215,8 +359,8 @@ def test_a_flipped_bit_in_a_value_is_noticed_and_spares_the_others(store):
 
 
 def test_a_newer_schema_is_refused_also_by_a_store_that_is_open(store):
-    with closing(sqlite3.connect(store.folder / "state.sqlite3")) as connection:
-        connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION + 1}")
+    with closing(sqlite3.connect(store.folder / "state.sqlite3")) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = ?", [SCHEMA_VERSION + 1])
     for use in (lambda: store.save_series({KEY: ""}), Store(store.folder).list_baselines):
         with pytest.raises(StorageError, match=r"schema version \d+ .* upgrade embedgauge"):
             use()

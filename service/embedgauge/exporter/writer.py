@@ -42,10 +42,7 @@ class SeriesWriter:
         keys = [self._unsaved.pop() for _ in range(len(self._unsaved))]
         states = {key: state.model_dump_json() for key in keys if (state := self.series.get(key))}
         try:
-            if states:
-                self._store.save_series(states)
-            if gone := set(keys) - set(states):
-                self._store.delete_series(gone)
+            self._store.save_series(dict.fromkeys(keys) | states)
         except StorageError as error:
             self._unsaved.update(keys)
             self.failures += 1

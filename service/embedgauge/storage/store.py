@@ -1,12 +1,12 @@
-"""What outlives a process: baselines, each series' last state and probes' reference runs."""
+"""What outlives a process: baselines, series, idempotency keys and probes' reference runs."""
 
 import hashlib
-import sqlite3
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 from platformdirs import user_data_path
@@ -14,17 +14,18 @@ from pydantic import ValidationError
 
 from embedgauge.batch.limits import MIB
 from embedgauge.errors import NotFoundError, StorageError, TooLargeError, quote
-from embedgauge.storage.database import Database
 from embedgauge.wire.verdict import BaselineInfo
+
+if TYPE_CHECKING:
+    from embedgauge.storage.database import Database, Row
 
 MAX_BASELINES = 1_000
 MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
-_ONE_BASELINE = "baselines WHERE encoder = ? AND dataset = ?"
 
-# Encoder, version and dataset.
 SeriesKey = tuple[str, str, str]
+SERIES_LABELS = ("encoder", "version", "dataset")
 
 
 class StoredBaseline(NamedTuple):
@@ -35,6 +36,10 @@ class StoredBaseline(NamedTuple):
 class Reference(NamedTuple):
     fingerprint: str
     payload: bytes
+
+
+def series_labels(key: SeriesKey) -> dict[str, str]:
+    return dict(zip(SERIES_LABELS, key, strict=True))
 
 
 def default_folder() -> Path:
@@ -49,7 +54,9 @@ class Store:
 
     def __init__(self, folder: Path | str | None = None) -> None:
         self.folder = Path(folder or default_folder()).expanduser().absolute()
-        self._database = Database(self.folder / "state.sqlite3")
+        self._path = self.folder / "state.sqlite3"
+        self._opened: Database | None = None
+        self._opening = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +65,8 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self._database.close()
+        if self._opened:
+            self._opened.close()
 
     @contextmanager
     def serving(self) -> Iterator[Self]:
@@ -82,81 +90,120 @@ class Store:
     def put_baseline(self, info: BaselineInfo, payload: bytes) -> None:
         """Adds or replaces the baseline of `info`'s encoder and dataset."""
         _check_size("baseline", payload, MAX_BASELINE_BYTES)
-        row = (info.encoder, info.dataset, info.model_dump_json(), zlib.crc32(payload), payload)
-        with self._database.writing() as connection:
-            connection.execute("REPLACE INTO baselines VALUES (?, ?, ?, ?, ?)", row)
-            _check_count(connection, "baselines", MAX_BASELINES)
+        text = info.model_dump_json()
+        digest = hashlib.sha256(text.encode())
+        digest.update(payload)
+        row = {"encoder": info.encoder, "dataset": info.dataset, "info": text}
+        self._put_payload("baselines", row | {"digest": digest.hexdigest()}, payload, MAX_BASELINES)
 
     def baseline_digest(self, encoder: str, dataset: str) -> str | None:
-        """Changes whenever any process sets the baseline. Does not read the payload."""
-        rows = self._select(f"info, checksum FROM {_ONE_BASELINE}", encoder, dataset)
-        return hashlib.sha256(repr(rows[0]).encode()).hexdigest() if rows else None
+        """A hash of the baseline and of when it was made, read without its payload."""
+        rows = self._select("baselines", "digest", encoder=encoder, dataset=dataset)
+        return rows[0][0] if rows else None
+
+    def baseline_digests(self) -> dict[tuple[str, str], str]:
+        """By encoder and dataset."""
+        rows = self._select("baselines", "encoder", "dataset", "digest")
+        return {(encoder, dataset): digest for encoder, dataset, digest in rows}
 
     def read_baseline(self, encoder: str, dataset: str) -> StoredBaseline | None:
-        rows = self._select(f"info, checksum, payload FROM {_ONE_BASELINE}", encoder, dataset)
-        if not rows:
-            return None
-        digest = hashlib.sha256(repr(rows[0][:2]).encode()).hexdigest()
-        return StoredBaseline(digest, self._intact(*rows[0][1:]))
+        """One read, so the digest is this payload's even while the baseline is being replaced."""
+        columns = ("digest", "checksum", "payload")
+        rows = self._select("baselines", *columns, encoder=encoder, dataset=dataset)
+        return StoredBaseline(rows[0][0], self._intact(*rows[0][1:])) if rows else None
 
     def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
         stored = self.read_baseline(encoder, dataset)
         return stored.payload if stored else None
 
     def list_baselines(self) -> list[BaselineInfo]:
-        rows = self._select("info FROM baselines ORDER BY encoder, dataset")
+        rows = self._select("baselines", "info")
         try:
             return [BaselineInfo.model_validate_json(info) for (info,) in rows]
         except ValidationError as error:
             raise self._database.error() from error
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
-        if not self._delete(_ONE_BASELINE, [(encoder, dataset)]):
+        if not self._delete("baselines", encoder=encoder, dataset=dataset):
             raise NotFoundError(
                 f"the encoder {quote(encoder)} has no baseline for the dataset {quote(dataset)}"
             )
 
-    def save_series(self, states: Mapping[SeriesKey, str]) -> None:
-        """Adds or replaces these series' states, in one transaction."""
-        rows = [(*key, zlib.crc32(state.encode()), state) for key, state in states.items()]
-        with self._database.writing() as connection:
-            connection.executemany("REPLACE INTO series VALUES (?, ?, ?, ?, ?)", rows)
+    def save_series(
+        self,
+        states: Mapping[SeriesKey, str | None],
+        idempotency_keys: Mapping[bytes, float | None] | None = None,
+    ) -> None:
+        """Sets series' states, and when each key was first seen. None removes one.
+
+        They share a transaction, so a batch is counted exactly if its key is remembered.
+        """
+        keys = (idempotency_keys or {}).items()
+        series = [(series_labels(key), state) for key, state in states.items()]
+        rows = [
+            {**labels, "checksum": zlib.crc32(state.encode()), "state": state}
+            for labels, state in series
+            if state is not None
+        ]
+        seen = [{"digest": key, "created": at} for key, at in keys if at is not None]
+        with self._database.writing() as change:
+            change.delete("series", [labels for labels, state in series if state is None])
+            change.delete("idempotency_keys", [{"digest": key} for key, at in keys if at is None])
+            change.put("series", rows)
+            change.put("idempotency_keys", seen)
 
     def load_series(self) -> dict[SeriesKey, str]:
-        rows = self._select("encoder, version, dataset, checksum, CAST(state AS BLOB) FROM series")
+        rows = self._select("series", *SERIES_LABELS, "checksum", "state")
         return {
-            (encoder, version, dataset): self._intact(checksum, state).decode()
+            (encoder, version, dataset): self._intact(checksum, str(state).encode()).decode()
             for encoder, version, dataset, checksum, state in rows
         }
 
-    def delete_series(self, keys: Iterable[SeriesKey]) -> None:
-        self._delete("series WHERE encoder = ? AND version = ? AND dataset = ?", keys)
+    def load_idempotency_keys(self) -> dict[bytes, float]:
+        """When each was first seen, the oldest first."""
+        rows = self._select("idempotency_keys", "created", "digest")
+        return {digest: created for created, digest in sorted(map(tuple, rows))}
 
     def put_reference(self, name: str, fingerprint: str, payload: bytes) -> None:
         """Adds or replaces the run that the probe `name` is compared with."""
         _check_size("reference run", payload, MAX_REFERENCE_BYTES)
-        row = (name, fingerprint, zlib.crc32(payload), payload)
-        with self._database.writing() as connection:
-            connection.execute("REPLACE INTO probe_references VALUES (?, ?, ?, ?)", row)
-            _check_count(connection, "probe_references", MAX_REFERENCES)
+        row = {"name": name, "fingerprint": fingerprint}
+        self._put_payload("probe_references", row, payload, MAX_REFERENCES)
 
     def find_reference(self, name: str) -> Reference | None:
-        rows = self._select(
-            "fingerprint, checksum, payload FROM probe_references WHERE name = ?", name
-        )
+        rows = self._select("probe_references", "fingerprint", "checksum", "payload", name=name)
         return Reference(rows[0][0], self._intact(*rows[0][1:])) if rows else None
 
     def delete_reference(self, name: str) -> bool:
         """Whether there was one."""
-        return self._delete("probe_references WHERE name = ?", [(name,)]) > 0
+        return self._delete("probe_references", name=name)
 
-    def _select(self, query: str, *values: str) -> list[tuple[Any, ...]]:
-        with self._database.reading() as connection:
-            return connection.execute(f"SELECT {query}", values).fetchall()
+    @property
+    def _database(self) -> "Database":
+        # SQLAlchemy takes long to import, and many commands never need it.
+        from embedgauge.storage.database import Database
 
-    def _delete(self, query: str, keys: Iterable[tuple[str, ...]]) -> int:
-        with self._database.writing() as connection:
-            return connection.executemany(f"DELETE FROM {query}", keys).rowcount
+        with self._opening:
+            self._opened = self._opened or Database(self._path)
+            return self._opened
+
+    def _select(self, table: str, *columns: str, **key: str) -> Sequence[Sequence[Any]]:
+        if not self._opened and _is_absent(self._path):
+            return []
+        return self._database.select(table, *columns, **key)
+
+    def _put_payload(self, table: str, row: "Row", payload: bytes, limit: int) -> None:
+        with self._database.writing() as change:
+            change.put(table, [{**row, "checksum": zlib.crc32(payload), "payload": payload}])
+            if change.count(table) > limit:
+                raise TooLargeError(
+                    f"the state folder holds {limit:,} {table.replace('_', ' ')}, which is the "
+                    "limit; delete one first"
+                )
+
+    def _delete(self, table: str, **key: str) -> bool:
+        with self._database.writing() as change:
+            return change.delete(table, [key]) > 0
 
     def _intact(self, checksum: int, stored: object) -> bytes:
         # SQLite checks its own structure, but not the values in it.
@@ -173,9 +220,10 @@ def _check_size(what: str, payload: bytes, limit: int) -> None:
         )
 
 
-def _check_count(connection: sqlite3.Connection, table: str, limit: int) -> None:
-    if connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] > limit:
-        raise TooLargeError(
-            f"the state folder holds {limit:,} {table.replace('_', ' ')}, which is the limit; "
-            "delete one first"
-        )
+def _is_absent(path: Path) -> bool:
+    """Not where the path cannot even be looked at: opening it then says why."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
