@@ -58,6 +58,16 @@ class InvalidInputError(EmbedgaugeError, ValueError):
 class InvalidOptionError(InvalidInputError):
     code, title = "invalid_option", "Invalid option"
 
+    def __init__(self, detail: str, option: str | None = None) -> None:
+        """With `option`, `detail` is only the reason, so that a flag can stand for that name."""
+        super().__init__(f"{option}: {detail}" if option else detail)
+        self.option = option
+        self.reason = detail
+
+
+class NoBaselineError(InvalidInputError):
+    code, title = "no_baseline", "The encoder and dataset have no baseline"
+
 
 class NonFiniteError(InvalidInputError):
     code, title = "non_finite", "A vector holds NaN, infinity or null"

@@ -85,7 +85,7 @@ def test_a_flipped_bit_in_the_data_is_noticed():
         (claiming((True, 2)), UndecodableError, "not an array"),
         (claiming((10**12,), "<U0"), InvalidInputError, "dtype"),
         (claiming((1,), "<M8[ns]", bytes(8)), InvalidInputError, "datetime64"),
-        (claiming((1,), "<V2", bytes(2)), InvalidInputError, "bfloat16"),
+        (claiming((1,), "<V3", bytes(3)), InvalidInputError, "void24"),
         (claiming((1,), "<U1", b"\xff" * 4), UndecodableError, "not valid text"),
         (npy_member("(" * 3000), UndecodableError, "not an array"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff" + bytes(1 << 25), UndecodableError, "not an array"),

@@ -1,8 +1,15 @@
-"""Labels and ids: checked once, then compared only by equality."""
+"""Labels, groups and ids: checked once, then compared only by equality."""
 
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +18,17 @@ from embedgauge.errors import InvalidInputError, quote
 
 Label = bool | int | str
 
+# The code of a row that has no label.
+MISSING = -1
+
 _KIND_NAMES = {bool: "a boolean", int: "an integer", str: "text"}
+# An empty cell, and the null of PostgreSQL, MySQL and Hive.
+_NO_LABEL = ("", "\\N")
+# What a null becomes when it is printed. Any of them could also be a class.
+_PLACEHOLDERS = ("NULL", "null", "None", "nan", "NaN", "<NA>")
+_LONGEST_SHOWN = 200
+_PRINTED_LIST = re.compile(r"""[\[{(]\s*(['"]).*?\1\s*,?\s*\1.*[\]})]""")
+_SEPARATOR = re.compile(r"[|;,]")
 
 
 def as_text(label: Label) -> str:
@@ -19,73 +36,210 @@ def as_text(label: Label) -> str:
     return str(label).lower() if isinstance(label, bool) else str(label)
 
 
+def shorten(label: Label) -> Label:
+    """A label or id fit for a reply. A long one ends in a checksum, so that two stay apart."""
+    text = as_text(label)
+    if len(text) <= _LONGEST_SHOWN:
+        return label
+    return f"{text[: _LONGEST_SHOWN - 9]}…{crc32(text.encode()):08x}"
+
+
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Row i has the label `classes[codes[i]]`, and every class has a row."""
+    """Row i has the label `classes[codes[i]]`, or none if that is MISSING. No class is empty."""
 
     codes: NDArray[np.int64]
     classes: list[Label]
 
     @classmethod
-    def of(cls, labels: list[Label]) -> "Labels":
-        code_of = {label: code for code, label in enumerate(dict.fromkeys(labels))}
-        codes = np.fromiter(map(code_of.__getitem__, labels), np.int64, len(labels))
-        return cls(codes, list(code_of))
+    def of(cls, labels: Sequence[Label | None]) -> "Labels":
+        classes = [label for label in dict.fromkeys(labels) if label is not None]
+        code_of = {None: MISSING} | {label: code for code, label in enumerate(classes)}
+        return cls(np.fromiter(map(code_of.__getitem__, labels), np.int64, len(labels)), classes)
 
     @cached_property
     def names(self) -> list[str]:
         return [as_text(label) for label in self.classes]
 
-    def per_row(self) -> list[Label]:
-        return [self.classes[code] for code in self.codes.tolist()]
+    @cached_property
+    def missing(self) -> int:
+        """How many rows have no label."""
+        return int(np.count_nonzero(self.codes == MISSING))
+
+    def per_row(self) -> list[Label | None]:
+        classes = [*self.classes, None]  # MISSING counts from the end.
+        return [classes[code] for code in self.codes.tolist()]
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Labels":
         kept, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Labels(codes.astype(np.int64), [self.classes[code] for code in kept.tolist()])
+        unlabelled = int(MISSING in kept[:1])
+        classes = [self.classes[code] for code in kept[unlabelled:].tolist()]
+        return Labels(codes.astype(np.int64) - unlabelled, classes)
+
+    def warnings(self) -> dict[str, str]:
+        found = {}
+        if self.missing:
+            found["unlabelled_rows"] = (
+                f"{self.missing:,} of {len(self.codes):,} rows have no label; "
+                "they are left out of the scores that need labels"
+            )
+        if codes := self._placeholders():
+            shown = " or ".join(quote(self.classes[code]) for code in codes)
+            found["placeholder_label"] = (
+                f"{np.isin(self.codes, codes).sum():,} rows have the label {shown}, which is "
+                "scored as a class; if it stands for no label, put it in ignore_labels"
+            )
+        return found
+
+    def _placeholders(self) -> list[int]:
+        names = self.names
+        suspects = [name for name in _PLACEHOLDERS if name in names]
+        if "-1" in names:
+            others = set(names) - {"-1", *suspects}
+            # -1 and 1 alone are the two sides of a binary problem.
+            if others - {"1"} and all(map(str.isdecimal, others)):
+                suspects.append("-1")
+        return [names.index(name) for name in suspects]
+
+
+def read_labels(field: str, column: Any, rows: int, ignore: Collection[Label] = ()) -> Labels:
+    """Labels from a list, array, tensor or series. Those in `ignore` count as missing."""
+    labels = Labels.of(_read_cells(field, column, rows, {*_NO_LABEL, *map(as_text, ignore)}))
+    _check_one_label_each(field, labels)
+    return labels
+
+
+def read_groups(field: str, column: Any, rows: int) -> Labels:
+    return Labels.of(_every_row(field, _read_cells(field, column, rows, _NO_LABEL)))
 
 
 def read_column(field: str, column: Any, rows: int) -> list[Label]:
-    """One label or id for each row, all of one kind, from a list, array, tensor or series."""
-    if getattr(column, "ndim", 1) == 2 and column.shape[1] == 1:
-        column = np.asarray(column)[:, 0]
-    listed = isinstance(column, list | tuple | range) or hasattr(column, "tolist")
-    if not listed or getattr(column, "ndim", 1) != 1:
+    """Ids, or anything else of which each row must have one."""
+    return _every_row(field, _read_cells(field, column, rows, ()))
+
+
+def _every_row(field: str, cells: list[Label | None]) -> list[Label]:
+    if None in cells:
+        raise InvalidInputError(
+            f"{field} row {cells.index(None)} is null or empty; give one for each row"
+        )
+    return cast(list[Label], cells)
+
+
+def _read_cells(field: str, column: Any, rows: int, blank: Collection[str]) -> list[Label | None]:
+    """Cells of one kind, with None for a null and for any whose text is in `blank`."""
+    cells = _listed(field, column, rows)
+    kinds = set(map(type, cells))
+    if bytes in kinds and _are_uuids(cells):
+        cells = [cell and str(UUID(bytes=cell)) for cell in cells]
+    elif len(kinds - {type(None)}) > 1 or not kinds <= {int, bool, str, bytes, float, type(None)}:
+        cells = [_read_cell(field, row, cell) for row, cell in enumerate(cells)]
+        # True equals 1, so such a mix cannot be looked up below.
+        if len(set(map(type, cells)) - {type(None)}) > 1:
+            cells = [None if cell is None or as_text(cell) in blank else cell for cell in cells]
+            _check_one_kind(field, cells)
+    # Each distinct value is read once, so that rows which share a long text go on sharing it.
+    first_rows = dict(zip(reversed(cells), reversed(range(rows)), strict=True))
+    read: dict[Any, Label | None] = {}
+    for cell in dict.fromkeys(cells):
+        label = _read_cell(field, first_rows[cell], cell)
+        read[cell] = None if label is None or (blank and as_text(label) in blank) else label
+    return list(map(read.__getitem__, cells))
+
+
+def _listed(field: str, column: Any, rows: int) -> list[Any]:
+    shape = getattr(column, "shape", ())
+    if len(shape) == 2 and hasattr(column, "columns"):
+        column = column.to_numpy()
+    methods = [name for name in ("tolist", "to_list", "to_pylist") if hasattr(column, name)]
+    listed = methods or isinstance(column, list | tuple | range)
+    if not listed or getattr(column, "ndim", 1) not in (1, 2):
         raise InvalidInputError(f"{field} must be a flat list with one entry for each row")
     if len(column) != rows:
         raise InvalidInputError(
             f"{field} has {len(column):,} entries for {rows:,} rows; give one for each row"
         )
-    values = column.tolist() if hasattr(column, "tolist") else list(column)
-    if set(map(type, values)) in ({int}, {bool}):
-        return values
-    labels = [_read_label(field, row, value) for row, value in enumerate(values)]
-    for row, label in enumerate(labels):
-        if type(label) is not type(labels[0]):
-            raise InvalidInputError(
-                f"{field} row {row} is {_KIND_NAMES[type(label)]} but row 0 is "
-                f"{_KIND_NAMES[type(labels[0])]}; use one kind throughout"
-            )
-    return labels
+    if len(shape) == 2 and shape[1] > 1:
+        raise _several(field, 0, f"{shape[1]:,} values; if they are one-hot, take their argmax")
+    return list(getattr(column, methods[0])() if methods else column)
 
 
-def _read_label(field: str, row: int, value: Any) -> Label:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        if isinstance(value, float) and abs(value) >= 2**53:
+def _are_uuids(cells: list[Any]) -> bool:
+    """Whether these are 16 raw bytes each, as databases and Parquet keep a UUID, and not text."""
+    if not all(cell is None or (type(cell) is bytes and len(cell) == 16) for cell in cells):
+        return False
+    return any(cell and "\ufffd" in cell.decode(errors="replace") for cell in cells)
+
+
+def _read_cell(field: str, row: int, cell: Any) -> Label | None:
+    if cell is None or type(cell) in (int, bool) or (type(cell) is str and cell.isascii()):
+        return cast(Label | None, cell)
+    if isinstance(cell, str | bytes):
+        try:
+            return (cell.encode() if isinstance(cell, str) else cell).decode()
+        except UnicodeError:
+            raise InvalidInputError(f"{field} row {row} is not valid UTF-8 text") from None
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if isinstance(cell, int) or (isinstance(cell, float) and cell.is_integer()):
+        if isinstance(cell, float) and abs(cell) >= 2**53:
             raise InvalidInputError(
                 f"{field} row {row} is a float too large to be exact; use an integer or text"
             )
-        return int(value)
-    if isinstance(value, str | bytes):
-        try:
-            return (value.encode() if isinstance(value, str) else value).decode()
-        except UnicodeError:
-            raise InvalidInputError(f"{field} row {row} is not valid UTF-8 text") from None
-    if value is None:
-        found = "null"
-    else:
-        found = quote(value) if isinstance(value, float) else f"a {type(value).__name__}"
+        return int(cell)
+    return _read_object(field, row, cell)
+
+
+def _read_object(field: str, row: int, cell: Any) -> Label | None:
+    if isinstance(cell, UUID):
+        return str(cell)
+    if isinstance(cell, list | tuple | set | frozenset):
+        if len(cell) > 1:
+            raise _several(field, row, f"a list of {len(cell):,}")
+        return _read_cell(field, row, next(iter(cell), None))
+    # numpy's long double lists as itself.
+    if hasattr(cell, "tolist") and type(plain := cell.tolist()) is not type(cell):
+        return _read_cell(field, row, plain)
+    if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
+        return None
+    found = quote(cell) if isinstance(cell, float) else f"a {type(cell).__name__}"
     raise InvalidInputError(f"{field} row {row} is {found}; use an integer, text or a boolean")
+
+
+def _check_one_kind(field: str, cells: Iterable[Label | None]) -> None:
+    kinds: dict[type, int] = {}
+    for row, cell in enumerate(cells):
+        if cell is not None and kinds.setdefault(type(cell), row) == row and len(kinds) > 1:
+            first, first_row = next(iter(kinds.items()))
+            raise InvalidInputError(
+                f"{field} row {row} is {_KIND_NAMES[type(cell)]} but row {first_row} is "
+                f"{_KIND_NAMES[first]}; use one kind throughout"
+            )
+
+
+def _check_one_label_each(field: str, labels: Labels) -> None:
+    """Refuses text that is a list. A separator alone shows none: "Paris, Texas" is one class."""
+    texts = [label for label in labels.classes if isinstance(label, str)]
+    if not re.search(r"""[|;,'"]""", "".join(texts)):
+        return
+    parts = {
+        code: [part.strip() for part in _SEPARATOR.split(text.strip("[]{}"))]
+        for code, text in enumerate(texts)
+        if len(text) <= _LONGEST_SHOWN
+    }
+    alone = {names[0] for names in parts.values() if len(names) == 1}
+    # In a hierarchy, what follows a class follows only that one. A tag follows several.
+    tagged = {(names[0], names[-1]) for names in parts.values() if names[1:] and names[0] in alone}
+    tags = Counter(tag for _, tag in tagged)
+    bracketed = any(texts[code][0] in "[{" for code, names in parts.items() if len(names) == 1)
+    for code, names in parts.items():
+        joined = alone.issuperset(names) or (names[0] in alone and tags[names[-1]] > 1)
+        listed = len(names) > 1 and (joined or (bracketed and texts[code][0] in "[{"))
+        if listed or _PRINTED_LIST.fullmatch(texts[code]):
+            raise _several(field, int(np.argmax(labels.codes == code)), quote(texts[code]))
+
+
+def _several(field: str, row: int, found: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{field} row {row} holds several labels in one cell ({found}); give each row one"
+    )

@@ -1,10 +1,13 @@
 """How much one request may ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from embedgauge.errors import TooLargeError
 
 MIB = 1 << 20
+
+# What a document costs at the least, with its id, however short its vector.
+_DOCUMENT_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,20 @@ class Limits:
             raise TooLargeError(
                 f"{field} has {dimensions:,} dimensions and the limit is {self.max_dimensions:,}"
             )
+
+    def check_bits(self, field: str, vectors: int, dimensions: int) -> None:
+        """Packed bits are held to the float32 that they become, which is 32 times their size."""
+        self.check_shape(field, vectors, dimensions)
+        if (size := 4 * vectors * dimensions) > self.max_body_bytes:
+            raise TooLargeError(
+                f"{field} unpacks to {size:,} bytes of float32 and the limit is "
+                f"{self.max_body_bytes:,}; send a sample or smaller batches"
+            )
+
+    def for_corpus(self) -> "Limits":
+        """A search costs time in proportion to its corpus, so only bytes limit the documents."""
+        documents = max(self.max_vectors, self.max_body_bytes // _DOCUMENT_BYTES)
+        return replace(self, max_vectors=documents)
 
     def check_k(self, k: int, vectors: int) -> None:
         if min(k, vectors) > self.max_k:

@@ -1,10 +1,12 @@
 """Users' arrays, tensors and lists, turned into finite float32 or refused by row."""
 
+import base64
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,28 +15,96 @@ from embedgauge.batch.limits import Limits
 from embedgauge.batch.roles import is_bookkeeping
 from embedgauge.errors import InvalidInputError, NonFiniteError, quote
 
+VectorEncoding = Literal["float32", "float16", "bfloat16", "bits"]
+
+_CHUNK_VALUES = 1 << 20
 _SHAPES = {2: "(rows, dimensions)", 3: "(rows, partitions, dimensions)"}
 
 
-def read_vectors(field: str, source: Any, axes: int | None, limits: Limits) -> NDArray[np.float32]:
-    """A contiguous float32 array with `axes` axes, or with two or three where that is None."""
+@dataclass(frozen=True)
+class Chunked:
+    """An array that is read so many rows at a time, and so is never whole beside its float32."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[int], Iterable[NDArray[Any]]]
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "Chunked":
+        def read(rows: int) -> Iterable[NDArray[Any]]:
+            return (array[start : start + rows] for start in range(0, len(array), rows))
+
+        return cls(array.shape, array.dtype, read)
+
+
+def read_vectors(
+    field: str,
+    source: Any,
+    axes: int | None,
+    limits: Limits,
+    encoding: VectorEncoding = "float32",
+    warnings: dict[str, str] | None = None,
+) -> NDArray[np.float32]:
+    """A contiguous float32 array with `axes` axes, or with two or three where that is None.
+
+    A vector is numbers, base64 or bytes. What looks misread is added to `warnings`.
+    """
     for name in map(str, getattr(source, "columns", ())):
         if is_bookkeeping(name):
             raise InvalidInputError(
                 f"{field} has the column {quote(name)}, which is no dimension; drop it"
             )
+    warnings = {} if warnings is None else warnings
     source = _unwrap(source)
-    shape = _leading_shape(source)
-    check_shape(field, shape, axes, limits)
-    if not isinstance(source, np.ndarray) or source.dtype == object:
-        source = _stack_rows(field, source, shape)
-    # The second test admits bfloat16 and the other extension floats.
-    if source.dtype.kind not in "biuf" and not np.can_cast(source.dtype, np.float32):
-        raise InvalidInputError(f"{field} must hold real numbers, not {source.dtype.name}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        vectors = np.ascontiguousarray(source, dtype=np.float32)
-    _check_finite(field, vectors, source)
-    return vectors
+    if not isinstance(source, Chunked | np.ndarray) or source.dtype.kind in "OU":
+        source = _stack_rows(field, source, axes, limits, encoding, warnings)
+    else:
+        check_shape(field, source.shape, axes, limits)
+    if _is_packed(source, encoding):
+        source = _unpacked(field, source, limits, encoding, warnings)
+    return _to_float32(field, source)
+
+
+def decode_vector(place: str, data: str | bytes, encoding: VectorEncoding) -> NDArray[Any]:
+    """The numbers in one vector's base64 or raw bytes, which are little-endian."""
+    try:
+        raw = base64.b64decode(data, validate=True) if isinstance(data, str) else data
+        return _from_bytes(np.frombuffer(raw, np.uint8), encoding)
+    except ValueError:
+        found = "text that is not base64" if isinstance(data, str) else "bytes that are not a row"
+        raise InvalidInputError(
+            f"{place} holds {found} of little-endian {encoding}; give a vector as a list of "
+            "numbers or as one such string, or set vector_encoding"
+        ) from None
+
+
+def widen_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
+    """numpy saves bfloat16 as two nameless bytes, which are the upper half of a float32."""
+    if array.dtype != np.dtype("V2"):
+        return array
+    widened = array.view("<u2").astype(np.uint32)
+    widened <<= 16
+    return widened.view(np.float32)
+
+
+def encoding_warnings(field: str, vectors: NDArray[Any]) -> dict[str, str]:
+    """Whether vectors that were decoded as float32 look like another encoding."""
+    sample = np.ascontiguousarray(vectors[:256], "<f4").reshape(-1)[: 1 << 16]
+    sample = sample[sample != 0]
+    if len(sample) < 32:
+        return {}
+    # Arbitrary bytes span 76 powers of ten. Two float16 values span eight times what one does.
+    low, high = np.quantile(sample.view("<u4") >> 23 & 0xFF, [0.25, 0.75])
+    # The low half of a float32 is noise. Of two 16-bit values, both have exponents of one size.
+    exponents = sample.view(np.uint8).reshape(-1, 4)[:, 1::2] & 0x7F
+    lower, upper = np.quantile(exponents, [0.25, 0.5, 0.75], axis=0).T
+    paired = np.abs(lower - upper).max() <= 3 and len(np.unique(sample)) >= 32
+    if high - low <= 40 and not paired:
+        return {}
+    return {
+        "suspect_encoding": f"{field} was decoded as float32 but does not look like it; if it is "
+        "float16, bfloat16 or bits, set vector_encoding"
+    }
 
 
 def check_shape(field: str, shape: Sequence[int], axes: int | None, limits: Limits) -> None:
@@ -63,38 +133,151 @@ def _unwrap(source: Any) -> Any:
         return (tensor.float() if narrow_float else tensor).numpy(force=True)
     if isinstance(source, np.ma.MaskedArray):
         return np.ma.filled(source.astype(np.float64), np.nan)
+    if isinstance(source, str | bytes):  # numpy's own text has __array__ too.
+        return source
     return np.asarray(source) if hasattr(source, "__array__") else source
+
+
+def _from_bytes(data: NDArray[Any], encoding: VectorEncoding) -> NDArray[Any]:
+    if encoding == "bits":
+        return np.unpackbits(data.astype(np.int16).astype(np.uint8), axis=-1).view(bool)
+    data = np.ascontiguousarray(data, data.dtype.newbyteorder("<"))
+    return widen_bfloat16(data.view({"float32": "<f4", "float16": "<f2"}.get(encoding, "V2")))
+
+
+def _is_packed(source: Chunked | NDArray[Any], encoding: VectorEncoding) -> bool:
+    """Whether these numbers are the bytes of an encoding, and not the values themselves."""
+    dtype = source.dtype
+    if encoding in ("float16", "bfloat16"):
+        return dtype == np.uint8 or (dtype.kind in "iu" and dtype.itemsize == 2)
+    if encoding != "bits" or dtype.kind != "f":
+        return encoding == "bits" and dtype.kind in "iu"
+    # JSON and CSV do not tell integers from floats. Bits that are unpacked already stay so.
+    largest = 0.0
+    for chunk in _chunks(source):
+        if not ((chunk == np.rint(chunk)) & (chunk >= -128) & (chunk <= 255)).all():
+            return False
+        largest = max(largest, np.abs(chunk).max())
+    return largest > 1
+
+
+def _unpacked(
+    field: str,
+    source: Chunked | NDArray[Any],
+    limits: Limits,
+    encoding: VectorEncoding,
+    warnings: dict[str, str],
+) -> Chunked:
+    *leading, width = source.shape
+    if encoding == "bits":
+        limits.check_bits(field, math.prod(leading), dimensions := 8 * width)
+    else:
+        dimensions, odd = divmod(width * source.dtype.itemsize, 2)
+        if odd:
+            raise InvalidInputError(f"{field} has rows of {width:,} bytes; {encoding} takes 2 each")
+
+    def read(rows: int) -> Iterable[NDArray[Any]]:
+        for chunk in _chunks(source, rows):
+            if encoding == "bits" and (chunk.min() < -128 or chunk.max() > 255):
+                raise InvalidInputError(f"{field} holds integers that are not bytes of packed bits")
+            if encoding == "bits" and chunk.min() < 0:
+                warnings["suspect_encoding"] = (
+                    f"{field} holds signed bytes, read as two's complement; if they are offset "
+                    "by 128, as in sentence-transformers' and Cohere's binary, add 128"
+                )
+            yield _from_bytes(chunk, encoding)
+
+    return Chunked((*leading, dimensions), np.dtype(np.float32), read)
+
+
+def _chunks(source: Chunked | NDArray[Any], rows: int = 0) -> Iterable[NDArray[Any]]:
+    chunked = source if isinstance(source, Chunked) else Chunked.of(source)
+    return chunked.read(rows or max(1, _CHUNK_VALUES // math.prod(source.shape[1:])))
+
+
+def _to_float32(field: str, source: Chunked | NDArray[Any]) -> NDArray[np.float32]:
+    dtype = source.dtype
+    # The last test admits the extension floats, such as ml_dtypes' bfloat16.
+    if not (dtype.kind in "biuf" or dtype == np.dtype("V2") or np.can_cast(dtype, np.float32)):
+        raise InvalidInputError(f"{field} must hold real numbers, not {dtype.name}")
+    if isinstance(source, np.ndarray) and dtype == np.float32:
+        vectors = np.ascontiguousarray(source)
+    else:
+        vectors, start = np.empty(source.shape, np.float32), 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            for chunk in _chunks(source):
+                vectors[start : (start := start + len(chunk))] = widen_bfloat16(chunk)
+    if not (np.isfinite(vectors.min()) and np.isfinite(vectors.max())):
+        raise _not_finite(field, vectors, source)
+    return vectors
 
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _leading_shape(source: Any) -> tuple[int, ...]:
-    """The shape that the first row promises, found without copying."""
+def _leading_shape(source: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape that the first row promises, found without copying, and its first value."""
     shape: list[int] = []
     while _is_sequence(source) and len(shape) <= 3:
         shape.append(len(source))
         source = _unwrap(source[0]) if len(source) else None
-    return tuple(shape)
+    return tuple(shape), source
 
 
-def _stack_rows(field: str, rows: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
+def _stack_rows(
+    field: str,
+    rows: Any,
+    axes: int | None,
+    limits: Limits,
+    encoding: VectorEncoding,
+    warnings: dict[str, str],
+) -> Chunked:
+    """Lists of vectors, each of which is numbers or encoded."""
+    shape, first = _leading_shape(rows)
+    encoded = isinstance(first, str | bytes) and 0 < len(shape) < (axes or 3)
+    if encoded:
+        shape = (*shape, len(decode_vector(f"{field} row 0", first, encoding)))
+    check_shape(field, shape, axes, limits)
+    if encoded and encoding == "bits":
+        limits.check_bits(field, math.prod(shape[:-1]), shape[-1])
+
     # Every row is measured first: a long row 0 before many short ones must not size the array.
-    rows = [_unwrap(row) for row in rows]
-    for position, row in enumerate(rows):
-        if (found := _leading_shape(row)) != shape[1:]:
+    measured = []
+    for position, given in enumerate(rows):
+        measured.append(row := _decoded(f"{field} row {position}", given, len(shape) - 1, encoding))
+        if (found := _leading_shape(row)[0]) != shape[1:]:
             sizes = ["×".join(map(str, sizes)) or "no" for sizes in (found, shape[1:])]
             raise InvalidInputError(
                 f"{field} row {position} has {sizes[0]} values but row 0 has {sizes[1]}; "
                 "every row needs the same shape"
             )
-    stacked = np.empty(shape, np.float64)
-    for position, row in enumerate(rows):
-        vectors = row if len(shape) == 3 else [row]
-        for target, vector in zip(stacked[position].reshape(-1, shape[-1]), vectors, strict=True):
-            target[:] = _read_numbers(f"{field} row {position}", _unwrap(vector), shape[-1])
-    return stacked
+    vectors = [
+        _read_numbers(f"{field} row {position}", vector, shape[-1])
+        for position, row in enumerate(measured)
+        for vector in (row if len(shape) == 3 else [row])
+    ]
+    if encoded and encoding == "float32":
+        with np.errstate(all="ignore"):
+            warnings |= encoding_warnings(field, np.array(vectors[:256]))
+    # Rows keep their type, which tells packed bytes from numbers.
+    dtype = np.result_type(*{vector.dtype for vector in vectors})
+    partitions = len(vectors) // shape[0]
+
+    def read(count: int) -> Iterable[NDArray[Any]]:
+        for start in range(0, len(vectors), count * partitions):
+            yield np.array(vectors[start : start + count * partitions]).reshape(-1, *shape[1:])
+
+    return Chunked(shape, dtype, read)
+
+
+def _decoded(place: str, row: Any, axes: int, encoding: VectorEncoding) -> Any:
+    row = _unwrap(row)
+    if isinstance(row, str | bytes):
+        return decode_vector(place, row, encoding)
+    if axes > 1 and _is_sequence(row):
+        return [_decoded(place, partition, 1, encoding) for partition in row]
+    return row
 
 
 def _read_numbers(place: str, vector: Any, dimensions: int) -> Any:
@@ -115,14 +298,21 @@ def _read_numbers(place: str, vector: Any, dimensions: int) -> Any:
         raise _out_of_range(place) from None
 
 
-def _check_finite(field: str, vectors: NDArray[np.float32], source: NDArray[Any]) -> None:
-    if np.isfinite(vectors.min()) and np.isfinite(vectors.max()):
-        return
-    bad_rows = np.flatnonzero(~np.isfinite(vectors).reshape(len(vectors), -1).all(axis=1))
-    place, first = f"{field} row {bad_rows[0]}", source[bad_rows[0]]
+def _not_finite(
+    field: str, vectors: NDArray[np.float32], source: Chunked | NDArray[Any]
+) -> NonFiniteError:
+    flat = vectors.reshape(len(vectors), -1)
+    bad_rows = np.flatnonzero(~(np.isfinite(flat.min(axis=1)) & np.isfinite(flat.max(axis=1))))
+    place, row = f"{field} row {bad_rows[0]}", bad_rows[0]
+    # Only the value as given tells an overflow from an infinity.
+    for chunk in _chunks(source):
+        if row < len(chunk):
+            break
+        row -= len(chunk)
+    first = widen_bfloat16(chunk[row])
     if np.isfinite(first).all():
-        raise _out_of_range(place)
-    raise NonFiniteError(
+        return _out_of_range(place)
+    return NonFiniteError(
         f"{place} holds {'NaN' if np.isnan(first).any() else 'Infinity'} "
         f"({len(bad_rows):,} of {len(vectors):,} rows are not finite); check the encoder's output"
     )

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from embedgauge.batch.vectors import widen_bfloat16
 from embedgauge.errors import (
     EmbedgaugeError,
     InvalidInputError,
@@ -25,8 +26,7 @@ from embedgauge.errors import (
 
 NPZ_TYPE = "application/x-npz"
 
-_MAX_ARRAYS = 256
-_MAX_DIRECTORY_BYTES = 1 << 18
+_DIRECTORY_BYTES_AN_ARRAY = 1024
 _MAX_HEADER_BYTES = 4096
 _READ_BYTES = 1 << 18
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -57,12 +57,14 @@ class Header:
 class NpzArchive(Mapping[str, NDArray[Any]]):
     """The arrays by name. Opening reads only their headers; each is inflated when asked for."""
 
-    def __init__(self, source: bytes | bytearray | IO[bytes], max_bytes: int) -> None:
+    def __init__(
+        self, source: bytes | bytearray | IO[bytes], max_bytes: int, max_arrays: int = 256
+    ) -> None:
         stream = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
         with _damage_reported():
-            _check_directory(stream)
+            _check_directory(stream, max_arrays)
             self._zip = zipfile.ZipFile(stream)
-            self._members = _name_members(self._zip.infolist())
+            self._members = _name_members(self._zip.infolist(), max_arrays)
             self.headers = {name: self._read_header(name) for name in self._members}
         inflated = sum(header.nbytes for header in self.headers.values())
         if inflated > max_bytes:
@@ -150,7 +152,7 @@ def _read_array(
     if dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > sys.maxunicode:
         raise UndecodableError(f"the array {quote(name)} is not valid text")
     try:
-        return data.view(dtype).reshape(shape)
+        return widen_bfloat16(data.view(dtype)).reshape(shape)
     except ValueError:  # More axes, or longer empty ones, than numpy allows.
         raise _wrong_size(name) from None
 
@@ -159,24 +161,24 @@ def _wrong_size(name: str) -> UndecodableError:
     return UndecodableError(f"the array {quote(name)} is not the size that its header says")
 
 
-def _check_directory(stream: IO[bytes]) -> None:
+def _check_directory(stream: IO[bytes], max_arrays: int) -> None:
     """zipfile makes an object of every entry in the directory, so its size is checked first."""
     end = zipfile._EndRecData(stream)  # type: ignore[attr-defined]
-    if end and end[zipfile._ECD_SIZE] > _MAX_DIRECTORY_BYTES:  # type: ignore[attr-defined]
-        raise _too_many_arrays()
+    if end and end[zipfile._ECD_SIZE] > max_arrays * _DIRECTORY_BYTES_AN_ARRAY:  # type: ignore[attr-defined]
+        raise _too_many_arrays(max_arrays)
 
 
-def _name_members(members: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
-    if len(members) > _MAX_ARRAYS:
-        raise _too_many_arrays()
+def _name_members(members: list[zipfile.ZipInfo], max_arrays: int) -> dict[str, zipfile.ZipInfo]:
+    if len(members) > max_arrays:
+        raise _too_many_arrays(max_arrays)
     named = {member.filename.removesuffix(".npy"): member for member in members}
     if len(named) < len(members):
         raise UndecodableError("the npz holds two arrays of one name")
     return named
 
 
-def _too_many_arrays() -> TooLargeError:
-    return TooLargeError(f"the npz holds more than {_MAX_ARRAYS} arrays; stack the rows into one")
+def _too_many_arrays(most: int) -> TooLargeError:
+    return TooLargeError(f"the npz holds more than {most:,} arrays; stack the rows into one")
 
 
 def _check_dtype(name: str, dtype: np.dtype[Any]) -> None:
@@ -185,10 +187,9 @@ def _check_dtype(name: str, dtype: np.dtype[Any]) -> None:
             f"the array {quote(name)} holds pickled objects, which are never loaded; "
             "save it with .astype(str) or .astype('float32')"
         )
-    if dtype.kind not in "biufSU" or not dtype.itemsize:
+    if (dtype.kind not in "biufSU" or not dtype.itemsize) and dtype != np.dtype("V2"):
         raise InvalidInputError(
-            f"the array {quote(name)} has the dtype {dtype.name}; save real numbers or text "
-            "(npz has no bfloat16: use .astype('float32'))"
+            f"the array {quote(name)} has the dtype {dtype.name}; save real numbers or text"
         )
 
 

@@ -1,20 +1,30 @@
 """The one flat set of options: JSON keys, query parameters, Python keywords and flags alike."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from embedgauge.batch.labels import Label, as_text, read_column
+from embedgauge.batch.vectors import VectorEncoding
 from embedgauge.errors import InvalidOptionError, unknown_name
 from embedgauge.scores.table import (
     DEFAULT_PARAMS,
     SCORES,
+    SEARCH_PANEL,
     MarginType,
+    Metric,
     Params,
     Similarity,
     default_panel,
+    find_score,
+    in_table_order,
 )
+
+_MOST_SCORES = 64
 
 
 def _printable(name: str) -> str:
@@ -24,24 +34,40 @@ def _printable(name: str) -> str:
 
 
 def _known_score(name: str) -> str:
-    if name not in SCORES:
-        raise ValueError(unknown_name("score", name, SCORES))
-    return name
+    return find_score(name).name
 
 
 def _score_names(value: Any) -> Any:
-    """Names in the catalog's order, so that two spellings of one request agree."""
+    """Names in the table's order, so that two spellings of one request agree."""
     if value is None:
         return None
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise ValueError("must be a list of score names, or 'all'")
     asked = {name.strip() for name in names} - {""}
+    if len(asked) > _MOST_SCORES:
+        raise ValueError(f"must name at most {_MOST_SCORES} scores")
     for name in sorted(asked - {"all"}):
         _known_score(name)
     if not asked:
         raise ValueError("must name at least one score")
-    return "all" if "all" in asked else tuple(name for name in SCORES if name in asked)
+    return "all" if "all" in asked else in_table_order(asked)
+
+
+def _label_texts(value: Any) -> Any:
+    """Text is a list with commas, or a JSON list where a label holds a comma."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if value.startswith("[") else value
+    if isinstance(value, str):
+        value = [label.strip() for label in value.split(",")]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    given = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    try:
+        labels = [read_column("", [label], 1)[0] for label in given if label is not None]
+    except ValueError:
+        raise ValueError("must be a list of labels: integers, text or booleans") from None
+    return tuple(sorted(set(map(as_text, labels)) - {""}))
 
 
 def _whole(value: Any) -> Any:
@@ -50,8 +76,11 @@ def _whole(value: Any) -> Any:
 
 Name = Annotated[str, Field(max_length=128), AfterValidator(_printable)]
 ScoreName = Annotated[
-    str, Field(json_schema_extra={"enum": [*SCORES]}), AfterValidator(_known_score)
+    str,
+    Field(json_schema_extra={"enum": [*SCORES, *SEARCH_PANEL]}),
+    AfterValidator(_known_score),
 ]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Temperature = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
@@ -61,18 +90,21 @@ class OptionSet(BaseModel):
     @classmethod
     def parse(cls, typed: Mapping[str, Any], text: Mapping[str, str] | None = None) -> Self:
         """Joins typed values (a JSON body, keywords) with textual ones (a query, flags)."""
+        return cls._check(text or {}, strict=False).joined(typed)
+
+    def joined(self, typed: Mapping[str, Any]) -> Self:
+        """These options and a body's. One that is set in both must have one value."""
         plain = {
             name: value.item() if getattr(value, "ndim", None) == 0 else value
             for name, value in typed.items()
         }
-        from_typed = cls._check(plain, strict=True)
-        if not text:
-            return from_typed
-        from_text = cls._check(text, strict=False)
-        for name in typed.keys() & text.keys():
-            if getattr(from_typed, name) != getattr(from_text, name):
+        if not plain:
+            return self
+        added = self._check(plain, strict=True)
+        for name in typed:
+            if name in self.model_fields_set and getattr(added, name) != getattr(self, name):
                 raise InvalidOptionError(f"{name} differs between the body and the query; give one")
-        return from_typed.model_copy(update={name: getattr(from_text, name) for name in text})
+        return self.model_copy(update={name: getattr(added, name) for name in typed})
 
     @classmethod
     def _check(cls, values: Mapping[str, Any], *, strict: bool) -> Self:
@@ -84,7 +116,7 @@ class OptionSet(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            raise InvalidOptionError(f"{first['loc'][0]}: {reason}") from None
+            raise InvalidOptionError(reason, str(first["loc"][0])) from None
 
 
 class Options(OptionSet):
@@ -99,9 +131,7 @@ class Options(OptionSet):
     normalize: bool = Field(
         DEFAULT_PARAMS.normalize, description="Scale each vector to unit length first"
     )
-    k: Annotated[int, Field(ge=1), BeforeValidator(_whole)] = Field(
-        DEFAULT_PARAMS.k, description="Triplets for each anchor, hardest first"
-    )
+    k: Count = Field(DEFAULT_PARAMS.k, description="Triplets for each anchor, hardest first")
     margin: float = Field(
         DEFAULT_PARAMS.margin, ge=-1e6, le=1e6, description="The triplet losses' margin"
     )
@@ -121,6 +151,17 @@ class Options(OptionSet):
     eps: float = Field(
         DEFAULT_PARAMS.eps, ge=0, le=1e6, description="Added inside the VPCL losses' logarithm"
     )
+    metric: Metric = Field("cosine", description="How a search ranks documents for a query")
+    anchors: Count | None = Field(
+        None, description="Estimate the scores from this many rows; all rows stay neighbours"
+    )
+    ignore_labels: Annotated[tuple[str, ...], BeforeValidator(_label_texts)] = Field(
+        (), description="Labels to treat as missing, such as -1"
+    )
+    vector_encoding: VectorEncoding = Field(
+        "float32", description="How base64 and packed bytes are read"
+    )
+    require_baseline: bool = Field(False, description="Refuse a batch that has no baseline")
     explain: bool = Field(False, description="Add the per-class table and the hardest rows")
     record: bool = Field(True, description="false leaves the score metrics untouched")
 
@@ -134,12 +175,69 @@ class Options(OptionSet):
         return tuple(SCORES) if self.scores == "all" else self.scores
 
 
+class BaselineOptions(Options):
+    """How to set a baseline, and how readily its verdicts raise an alarm."""
+
+    false_alarm_rate: float | None = Field(
+        None,
+        ge=1e-9,
+        le=0.25,
+        description="The largest share of an unchanged encoder's batches to call degraded; "
+        "by default the service's",
+    )
+    smallest_drop: float | None = Field(
+        None,
+        ge=0,
+        le=0.5,
+        description="The smallest fall that a verdict reports; by default the service's",
+    )
+
+
 class CompareOptions(Options):
     """How to gate a candidate encoder against the current one."""
 
-    gate_score: ScoreName = Field("map_at_r", description="The score that decides the outcome")
+    gate_score: ScoreName = Field(
+        "map_at_r",
+        description="The score that decides the outcome; ndcg@10 for a search unless set",
+    )
     tolerance: float = Field(0.01, ge=0, description="The largest drop that still passes")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="The level of the intervals")
     require_compatible: bool = Field(
         False, description="Also fail unless the candidate's queries work on the current vectors"
     )
+
+
+class ScoreKeywords(TypedDict, total=False):
+    """`Options` as Python keywords, for editors and type checkers."""
+
+    encoder: str
+    version: str
+    dataset: str
+    scores: str | Sequence[str] | None
+    normalize: bool
+    k: int
+    margin: float
+    margin_type: MarginType
+    temperature: float
+    base_temperature: float
+    similarity: Similarity
+    eps: float
+    metric: Metric
+    anchors: int | None
+    ignore_labels: Label | Sequence[Label]
+    vector_encoding: VectorEncoding
+    require_baseline: bool
+    explain: bool
+    record: bool
+
+
+class BaselineKeywords(ScoreKeywords, total=False):
+    false_alarm_rate: float | None
+    smallest_drop: float | None
+
+
+class CompareKeywords(ScoreKeywords, total=False):
+    gate_score: str
+    tolerance: float
+    confidence: float
+    require_compatible: bool

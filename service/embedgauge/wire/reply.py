@@ -1,12 +1,12 @@
 """What every reply is built from."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-if TYPE_CHECKING:
-    from embedgauge.batch import Batch
+from embedgauge.batch import Batch
+from embedgauge.batch.search import SearchBatch
 
 
 class Reply(BaseModel):
@@ -40,9 +40,20 @@ class BatchShape(Reply):
     partitions: int
     dimensions: int
     classes: int | None = Field(description="null without labels")
+    queries: int | None = optional("A search: the same as rows")
+    documents: int | None = optional("A search: the size of the corpus")
 
     @classmethod
-    def of(cls, batch: "Batch") -> "BatchShape":
+    def of(cls, batch: Batch | SearchBatch) -> "BatchShape":
+        if isinstance(batch, SearchBatch):
+            return cls(
+                rows=batch.rows,
+                partitions=1,
+                dimensions=batch.dimensions,
+                classes=None,
+                queries=batch.rows,
+                documents=batch.documents,
+            )
         classes = len(batch.labels.classes) if batch.labels else None
         return cls(
             rows=batch.rows,
