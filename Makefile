@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SCHEMAS := tests/deploy/node_modules/.package-lock.json
 
-.PHONY: serve test test-cluster test-oldest lint openapi dashboards benchmark soak gpu-check
+.PHONY: serve test test-cluster test-oldest lint openapi pin-release dashboards benchmark soak gpu-check
 
 # More flags go in ARGS, or in EMBEDGAUGE_ variables.
 serve: $(VENV)/.base
@@ -33,6 +33,10 @@ lint: $(VENV)/.dev
 
 openapi: $(VENV)/.base
 	$(BIN)/python openapi/generate.py
+
+# Adds a release to tests/compat, from that commit's own code: make pin-release COMMIT=v0.2.0
+pin-release: $(VENV)/.dev
+	$(BIN)/python -m tests.compat.record $(COMMIT)
 
 dashboards: $(VENV)/.dev
 	$(BIN)/python -m deploy.generate
