@@ -11,12 +11,14 @@ from embedgauge.exporter.monitor import Monitor
 from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import BaselineInfo, Verdict
 from tests.support.server import sample_value
 
 TTL = 100
 LOSS = "batch_hard_triplet_loss"
 EVIDENCE = {"score": "triplet_accuracy", "observed": 0.8, "expected": 0.9, "low": 0.85}
-EVIDENCE |= {"high": 0.95, "z": -6}
+EVIDENCE |= {"high": 0.95, "z": -6, "baseline_error": 0.47}
+HEALTHY = EVIDENCE | {"observed": 0.9, "z": 0}
 
 
 @dataclass
@@ -32,23 +34,37 @@ class Watch:
         )
         return self
 
-    def record(
-        self, value=1.0, status=None, *, key=None, moved=False, warnings=(), rows=8, **given
-    ):
+    def record(self, *arguments, **given):
         """Returns the codes of the reply's warnings."""
+        return [notice.code for notice in self.reply(*arguments, **given).warnings]
+
+    def reply(self, value=1.0, status=None, *, key=None, warnings=(), rows=8, **given):
+        """`given` holds the request's options and the verdict's fields."""
+        names = given.pop("names", (LOSS, "precision_at_1"))
+        verdict = {"status": status, "moved": False, "summary": ""}
+        verdict["evidence"] = [EVIDENCE if status == "degraded" else HEALTHY]
+        verdict |= {name: given.pop(name) for name in Verdict.model_fields if name in given}
         options = Options(**given)
-        verdict = {"status": status, "moved": moved, "summary": "", "evidence": [EVIDENCE]}
         result = ScoreResult(
             **options.model_dump(include={"encoder", "version", "dataset"}),
             batch={"rows": rows, "partitions": 1, "dimensions": 2, "classes": None},
-            scores={name: {"value": value, "anchors": 8} for name in (LOSS, "precision_at_1")},
+            scores={name: {"value": value, "anchors": 8} for name in names},
             warnings=[{"code": code, "message": ""} for code in warnings],
             verdict=status and verdict,
             device="cpu",
             seconds=0,
         )
-        recorded = asyncio.run(self.monitor.record(result, options, key))
-        return [notice.code for notice in recorded.warnings]
+        baseline = self.store.baseline_digest(options.encoder, options.dataset)
+        return asyncio.run(self.monitor.record(result, options, key, baseline=baseline))
+
+    def alarms(self, *statuses, **given):
+        return [self.reply(status=status, **given).verdict.alarm for status in statuses]
+
+    def set_baseline(self, payload=b""):
+        """As another process would, without a word to the monitor."""
+        shape = {"rows": 9, "partitions": 1, "dimensions": 2, "classes": 3}
+        names = {"encoder": "default", "dataset": "default", "version": ""}
+        self.store.put_baseline(BaselineInfo(**names, batch=shape, created=1), payload)
 
     def text(self):
         registry = CollectorRegistry()
@@ -113,6 +129,141 @@ def test_scores_expire_but_state_stays(watch):
     assert (watch("last_scored_timestamp_seconds"), watch("degraded")) == (1000, 1)
 
 
+UNLABELLED = {"status": "inconclusive", "labelled": False, "evidence": []}
+
+
+def test_the_alarm_outlives_a_restart_and_ends_on_recovery(watch):
+    watch.set_baseline()
+    assert watch.alarms("ok", "degraded") == [False, False]
+    assert watch("alarm_evidence") == 0.6
+    assert watch.start().alarms("degraded", "inconclusive") == [True, True]
+    assert watch.start()("alarm") == 1
+    assert watch.alarms(*["ok"] * 4) == [True, True, True, False]
+    assert (watch("alarm"), watch("last_alarm_timestamp_seconds")) == (0, 1000)
+
+
+def test_a_retry_adds_nothing_to_the_alarm_even_after_a_restart(watch):
+    watch.set_baseline()
+    assert watch.alarms("degraded", "degraded", key="a") == [False, False]
+    assert watch.start().alarms("degraded", key="a") == [False]
+    assert watch.alarms("degraded", "degraded", key="b") == [True, True]
+    assert watch("batches_total") == 2
+
+
+def test_record_false_reads_the_alarm_and_leaves_it_alone(watch):
+    watch.set_baseline()
+    assert watch.alarms(*["degraded"] * 3, record=False) == [None] * 3
+    assert watch.alarms("degraded", "degraded") == [False, True]
+    assert watch.alarms(*["ok"] * 9, record=False) == [True] * 9
+
+
+def test_each_version_has_its_own_alarm_and_a_probe_has_none(watch):
+    watch.set_baseline()
+    assert watch.alarms("degraded", "degraded", version="canary") == [False, True]
+    assert watch.alarms("ok", version="stable") == [False]
+    assert watch.alarms("degraded", "degraded", encoder="probed") == [None, None]
+    assert watch("alarm", version="canary") == watch("has_baseline", encoder="probed") == 1
+    assert watch("alarm", encoder="probed") is watch("busy", encoder="probed") is None
+
+
+def test_a_baseline_that_is_replaced_or_deleted_takes_its_findings_with_it(watch):
+    names = ("has_baseline", "alarm", "degraded", "moved", "drifted")
+    watch.record()
+    assert [watch(name) for name in names] == [0, None, None, None, None]
+    watch.set_baseline()
+    assert watch("has_baseline") == 1
+    watch.alarms("degraded", "degraded", moved=True, drifted=True)
+    assert [watch(name) for name in names] == [1, 1, 1, 1, 1]
+    watch.set_baseline(b"another")
+    assert [watch(name) for name in names] == [1, 0, 0, 0, None]
+    assert watch.alarms("degraded", "degraded") == [False, True]
+    watch.store.delete_baseline("default", "default")
+    assert [watch(name) for name in names] == [0, None, None, None, None]
+
+
+def test_the_metrics_outlast_a_store_that_cannot_be_read(watch):
+    watch.set_baseline()
+    watch.alarms("degraded", "degraded")
+    watch.store.close()
+    (watch.store.folder / "state.sqlite3").write_bytes(b"not a database" * 999)
+    assert watch("alarm") == watch("has_baseline") == 1
+
+
+@pytest.mark.parametrize(("seconds", "busy"), [(60, 1), (900, 1), (901, 0), (3600, 0)])
+def test_a_series_is_busy_from_its_fifth_verdict_in_an_hour(watch, seconds, busy):
+    watch.set_baseline()
+    for _ in range(5):
+        watch.record(**UNLABELLED)
+        assert watch("busy") == 0
+        watch.record(status="ok")
+        watch.now += seconds
+    assert watch("busy") == busy
+
+
+def test_the_interval_is_that_between_a_jobs_runs_and_forgets_an_old_pause(watch):
+    seen = []
+    for wait in (0, 1, 86400, 1, 1, 1800, 1800, 60):
+        watch.now += wait
+        watch.record()
+        seen.append(watch("batch_interval_seconds"))
+    assert seen == [0, 1, 86400, 86400, 86400, 86400, 1800, 1800]
+
+
+def test_unlabelled_batches_are_not_inconclusive_and_wipe_no_verdict(watch):
+    watch.set_baseline()
+    watch.record(**UNLABELLED, moved=True)
+    assert (watch("verdict_status"), watch("verdicts_total"), watch("moved")) == (None, None, 1)
+    watch.alarms("degraded", "degraded")
+    assert watch.reply(**UNLABELLED).verdict.alarm
+    assert watch("verdict_status", status="degraded") == watch("degraded") == 1
+    assert watch("evidence_z") == -6
+    watch.now += TTL + 1
+    watch.record(**UNLABELLED)
+    assert (watch("evidence_z"), watch("degraded")) == (None, 1)
+
+
+def test_drift_counts_the_batches_in_a_row_that_could_tell(watch):
+    drift = {"evidence": [EVIDENCE | {"score": "distance"}], "repeated_share": 0.25}
+    seen = []
+    for drifted in (None, True, None, True, False, True):
+        watch.record(**UNLABELLED, drifted=drifted, drift=None if drifted is None else drift)
+        seen.append((watch("drifted"), watch("drifted_batches")))
+    assert seen == [(None, None), (1, 1), (1, 1), (1, 2), (0, 0), (1, 1)]
+    assert (watch("repeated_share"), watch("drift_z", signal="distance")) == (0.25, -6)
+
+
+def test_a_collapse_is_an_alarm_that_ends_with_it_even_without_labels(watch):
+    names = ("collapsed", "degraded", "alarm")
+    watch.set_baseline()
+    for _ in range(3):
+        watch.record(status="degraded", collapsed=True)
+    assert [watch(name) for name in names] == [1, 1, 1]
+    watch.record(**UNLABELLED)
+    assert [watch(name) for name in names] == [0, 0, 0]
+
+
+def test_one_input_sent_twice_is_no_collapse_but_a_run_of_such_batches_is(watch):
+    for _ in range(7):
+        watch.record(rows=2, warnings=["collapsed"])
+        watch.record(rows=1)
+    assert (watch("collapsed"), watch("last_collapsed_timestamp_seconds")) == (0, None)
+    watch.record(rows=2, warnings=["collapsed"])
+    assert (watch("collapsed"), watch("last_collapsed_timestamp_seconds")) == (1, 1000)
+    watch.record(rows=2)
+    assert watch("collapsed") == 0
+
+
+def test_search_scores_share_a_gauge_and_their_cutoffs_are_limited(watch):
+    cutoffs = [f"hit_rate@{k}" for k in range(1, 34)]
+    assert watch.record(0.5, names=cutoffs[:32]) == []
+    assert watch.record(0.25, names=[*cutoffs, "ndcg@10"]) == ["not_exported"]
+    values = [watch("search_score", score=name) for name in (*cutoffs[-2:], "ndcg@10")]
+    assert values == [0.25, None, 0.25]
+    assert watch("score_observations_total", score="hit_rate@1") == 2
+    watch.now += TTL + 1
+    assert watch.record(names=cutoffs[-1:]) == []
+
+
 def test_record_false_changes_nothing(watch):
     before = watch.text()
     watch.record(status="degraded", record=False)
@@ -159,7 +310,7 @@ def test_state_as_first_stored_still_loads(watch):
 
 
 def test_a_failed_write_is_reported_and_made_up_for(watch, monkeypatch):
-    def full_disk(states):
+    def full_disk(*changes):
         raise StorageError("the disk is full")
 
     with monkeypatch.context() as patch:
@@ -177,6 +328,7 @@ def test_a_retry_is_counted_once(watch, monkeypatch):
     assert watch.record(key="a", encoder="other") == []
     assert (watch("batches_total", encoder="default"), watch("verdicts_total")) == (1, 1)
     assert watch.record(key="b") == watch.record(key="a") == []
+    assert len(watch.store.load_idempotency_keys()) == 2
 
 
 def test_past_the_cap_scores_are_left_out_but_a_known_series_keeps_its_verdict(watch):

@@ -7,9 +7,10 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from embedgauge.exporter.monitor import Monitor
-from embedgauge.exporter.series import Series
+from embedgauge.exporter.series import Series, VerdictState
 from embedgauge.scores.table import SCORES
-from embedgauge.storage.store import SeriesKey
+from embedgauge.storage.store import series_labels
+from embedgauge.verdict.alarm import progress
 from embedgauge.wire.verdict import Status
 
 # A metric's name without the prefix, its labels, and its value.
@@ -18,11 +19,13 @@ Point = tuple[str, dict[str, str], float]
 _DIRECTIONS = {"lower": " (lower is better)", "higher": " (higher is better)", "neither": ""}
 
 _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.items()} | {
+    "search_score": "The last value of a search score (higher is better)",
     "score_positive_total": "Sum of a score's values above zero",
     "score_negative_total": "Sum of the magnitudes of a score's values below zero",
     "score_observations_total": "Batches for which a score was defined",
     "last_scored_timestamp_seconds": "When the last batch was scored",
     "batches_total": "Batches recorded",
+    "batch_interval_seconds": "The longest recent wait for a batch",
     "batch_rows": "Rows in the last batch",
     "batch_partitions": "Vectors for each row in the last batch",
     "batch_dimensions": "Dimensions of the last batch",
@@ -30,8 +33,17 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "collapsed": "1 if the last batch had collapsed to nearly one point",
     "degraded": "1 if the last conclusive verdict was degraded",
     "moved": "1 if the last batch had left the baseline's space",
-    "verdict_status": "1 for the status of the last verdict",
-    "verdicts_total": "Verdicts by status",
+    "drifted": "1 if the last batch lay differently among the baseline's rows",
+    "drifted_batches": "How many batches in a row have drifted",
+    "drift_z": "Standard errors between a drift signal and its expected value",
+    "repeated_share": "The share of the last batch's rows that repeat another's vector",
+    "alarm": "1 while the evidence over the series' batches says that quality has fallen",
+    "alarm_evidence": "That evidence: the alarm starts at 1, and ends at 0",
+    "busy": "1 if batches come often enough to page on the alarm, and not on one verdict",
+    "has_baseline": "1 if there is a baseline or a reference run to judge batches by",
+    "verdict_status": "1 for the status of the last labelled batch",
+    "verdicts_total": "Verdicts of labelled batches, by status",
+    "last_alarm_timestamp_seconds": "When a batch last raised the alarm or kept it up",
     "last_degraded_timestamp_seconds": "When a batch was last degraded",
     "last_moved_timestamp_seconds": "When a batch had last left the baseline's space",
     "last_collapsed_timestamp_seconds": "When a batch had last collapsed",
@@ -71,8 +83,9 @@ class MonitorCollector(Collector):
 
     def _points(self) -> Iterator[Point]:
         monitor, oldest = self._monitor, self._monitor.oldest
-        for key, series in monitor.series.copy().items():
-            labels = _labels_of(key)
+        for key, series, has_baseline in monitor.snapshot():
+            labels = series_labels(key)
+            yield "has_baseline", labels, has_baseline
             yield from _scores(labels, series.since(oldest))
             yield from _last_batch(labels, series)
             yield from _verdicts(labels, series, oldest)
@@ -86,25 +99,24 @@ class MonitorCollector(Collector):
         yield "state_write_failures_total", {}, monitor.journal.failures
 
 
-def _labels_of(key: SeriesKey) -> dict[str, str]:
-    return dict(zip(("encoder", "version", "dataset"), key, strict=True))
-
-
 def _scores(labels: dict[str, str], series: Series) -> Iterator[Point]:
     for reading in series.readings:
-        if reading.value is not None:
+        named = labels | {"score": reading.score, "params": reading.params}
+        if reading.value is not None and reading.score in SCORES:
             yield reading.score, labels | {"params": reading.params}, reading.value
+        elif reading.value is not None:
+            yield "search_score", named, reading.value
         if reading.observations:
-            summed = labels | {"score": reading.score, "params": reading.params}
-            yield "score_positive_total", summed, reading.positive
-            yield "score_negative_total", summed, reading.negative
-            yield "score_observations_total", summed, reading.observations
+            yield "score_positive_total", named, reading.positive
+            yield "score_negative_total", named, reading.negative
+            yield "score_observations_total", named, reading.observations
 
 
 def _last_batch(labels: dict[str, str], series: Series) -> Iterator[Point]:
     yield "last_scored_timestamp_seconds", labels, series.last_scored
     yield "batches_total", labels, series.batches
-    yield "collapsed", labels, series.collapsed
+    yield "collapsed", labels, series.is_collapsed
+    yield "batch_interval_seconds", labels, series.interval
     for axis, size in series.batch:
         if size is not None:
             yield f"batch_{axis}", labels, size
@@ -117,10 +129,27 @@ def _verdicts(labels: dict[str, str], series: Series, oldest: float) -> Iterator
         yield "verdicts_total", labels | {"status": status}, series.verdicts.get(status, 0)
     if not (standing := series.standing):
         return
-    yield "degraded", labels, standing.degraded
+    yield "degraded", labels, standing.degraded or series.is_collapsed
     yield "moved", labels, standing.moved
-    for status in get_args(Status):
+    if series.alarm is not None:
+        yield "alarm", labels, series.alarm
+        yield "alarm_evidence", labels, progress(standing.alarm)
+        yield "busy", labels, standing.busy
+    for status in get_args(Status) if standing.status else ():
         yield "verdict_status", labels | {"status": status}, status == standing.status
-    for evidence in standing.evidence if series.last_scored >= oldest else ():
+    for evidence in (
+        standing.evidence if (standing.judged_at or series.last_scored) >= oldest else ()
+    ):
         for part in ("observed", "expected", "low", "high", "z"):
             yield f"evidence_{part}", labels | {"score": evidence.score}, getattr(evidence, part)
+    yield from _drift(labels, standing, expired=series.last_scored < oldest)
+
+
+def _drift(labels: dict[str, str], standing: VerdictState, *, expired: bool) -> Iterator[Point]:
+    if standing.drifted_batches is not None:
+        yield "drifted", labels, standing.drifted_batches > 0
+        yield "drifted_batches", labels, standing.drifted_batches
+    if standing.repeated_share is not None and not expired:
+        yield "repeated_share", labels, standing.repeated_share
+        for evidence in standing.drift_evidence:
+            yield "drift_z", labels | {"signal": evidence.score}, evidence.z

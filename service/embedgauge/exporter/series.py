@@ -4,13 +4,22 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from embedgauge.scores.table import SCORES, Params
+from embedgauge.scores.table import SCORES, Params, find_score, search_panel
+from embedgauge.verdict.alarm import Alarm, deciding_evidence, gather, is_raised
 from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Evidence, Status, Verdict
 
-Event = Literal["degraded", "moved", "collapsed"]
+Event = Literal["degraded", "moved", "collapsed", "alarm"]
+
+# Each cutoff is a time series of its own, and a request may name any.
+MAX_SEARCH_READINGS = 32
+_HOUR = 3600
+# A series that feeds its alarm this often in an hour is busy, and need not page on one batch.
+_BUSY_BATCHES = 5
+# A few rows may be one input sent twice. So many small batches in a row are a collapse.
+_SMALL_COLLAPSES = 8
 
 
 class _State(BaseModel):
@@ -46,65 +55,141 @@ class Reading(_State):
 
 
 class VerdictState(_State):
-    """Where a series stands against its baseline."""
+    """Where a series stands against one baseline, or a probe against its reference run."""
 
-    status: Status
-    degraded: bool
-    moved: bool
-    evidence: list[Evidence]
+    # The baseline's digest. None for a probe, and in what release 0.1 stored.
+    baseline: str | None = None
+    # Of the last labelled batch.
+    status: Status | None = None
+    evidence: list[Evidence] = []
+    judged_at: float | None = None
+    degraded: bool = False
+    alarm: Alarm = {}
+    # When the last few batches added to the alarm's evidence.
+    gathered_at: list[float] = []
+    # Of the last batch that could tell.
+    moved: bool = False
+    drifted_batches: int | None = None
+    drift_evidence: list[Evidence] = []
+    repeated_share: float | None = None
 
-    @classmethod
-    def of(cls, verdict: Verdict, earlier: "VerdictState | None", *, too_few_rows: bool) -> Self:
-        degraded = verdict.status == "degraded"
-        if verdict.status == "inconclusive" and earlier:
-            degraded = earlier.degraded
-        moved = verdict.moved or bool(too_few_rows and earlier and earlier.moved)
-        return cls(status=verdict.status, degraded=degraded, moved=moved, evidence=verdict.evidence)
+    @property
+    def busy(self) -> bool:
+        times = self.gathered_at
+        return len(times) == _BUSY_BATCHES and times[-1] - times[0] <= _HOUR
+
+    def against(self, baseline: str | None) -> Self:
+        """What was found against one baseline says nothing about the next."""
+        if baseline == self.baseline:
+            return self
+        if self.baseline is None:
+            return self.model_copy(update={"baseline": baseline})
+        return type(self)(baseline=baseline, gathered_at=self.gathered_at)
+
+    def after(self, verdict: Verdict, now: float, *, too_few_rows: bool) -> Self:
+        update: dict[str, object] = {"moved": verdict.moved or (too_few_rows and self.moved)}
+        if verdict.labelled:
+            update |= {"status": verdict.status, "evidence": verdict.evidence, "judged_at": now}
+        # A collapse is kept by the series, where a batch without labels can end it.
+        if verdict.status != "inconclusive" and not verdict.collapsed:
+            update["degraded"] = verdict.status == "degraded"
+        if deciding_evidence(verdict):
+            update["alarm"] = gather(self.alarm, verdict)
+            update["gathered_at"] = [*self.gathered_at, now][-_BUSY_BATCHES:]
+        if verdict.drifted is not None:
+            update["drifted_batches"] = (self.drifted_batches or 0) + 1 if verdict.drifted else 0
+        if verdict.drift:
+            update["drift_evidence"] = verdict.drift.evidence
+            update["repeated_share"] = verdict.drift.repeated_share
+        return self.model_copy(update=update)
 
 
 class Series(_State):
     last_scored: float
     batch: BatchShape
     batches: int = 0
+    # The longest wait for a batch that ended in the hour before the last one, and when it ended.
+    interval: float = 0
+    interval_at: float = 0
+    # Of the last batch that was large enough to tell, and the run of small ones since.
     collapsed: bool = False
+    small_collapses: int = 0
     standing: VerdictState | None = None
     verdicts: dict[Status, int] = {}
     last_events: dict[Event, float] = {}
     readings: list[Reading] = []
 
-    def with_batch(self, result: ScoreResult, now: float) -> Self:
-        """The state after `result`, but for its scores."""
+    @property
+    def is_collapsed(self) -> bool:
+        return self.collapsed or self.small_collapses >= _SMALL_COLLAPSES
+
+    @property
+    def alarm(self) -> bool | None:
+        """None without a baseline."""
+        if self.standing is None or self.standing.baseline is None:
+            return None
+        return self.is_collapsed or is_raised(self.standing.alarm)
+
+    def against(self, baseline: str | None) -> Self:
+        """The state once the baseline has been replaced by this one, or deleted."""
+        if self.standing is None or self.standing.baseline in (None, baseline):
+            return self
+        standing = self.standing.against(baseline) if baseline else None
+        return self.model_copy(update={"standing": standing})
+
+    def with_batch(self, result: ScoreResult, baseline: str | None, now: float) -> Self:
+        """The state after `result`, but for its scores. `baseline` is the one that judged it."""
         verdict, too_few_rows = result.verdict, result.batch.rows < FEWEST_ROWS_FOR_GEOMETRY
-        collapsed = any(notice.code == "collapsed" for notice in result.warnings)
-        happened = {
-            "collapsed": collapsed or bool(verdict and verdict.collapsed),
-            "degraded": verdict and verdict.status == "degraded",
-            "moved": verdict and verdict.moved,
-        }
-        verdicts = dict(self.verdicts)
+        update = self._collapse(result, too_few_rows=too_few_rows) | {"standing": None}
+        update |= {"last_scored": now, "batch": result.batch, "batches": self.batches + 1}
+        if now - self.last_scored >= self.interval or now - self.interval_at > _HOUR:
+            update |= {"interval": now - self.last_scored, "interval_at": now}
         if verdict:
-            verdicts[verdict.status] = verdicts.get(verdict.status, 0) + 1
-        return self.model_copy(
-            update={
-                "last_scored": now,
-                "batch": result.batch,
-                "batches": self.batches + 1,
-                "collapsed": happened["collapsed"] or (too_few_rows and self.collapsed),
-                "standing": verdict
-                and VerdictState.of(verdict, self.standing, too_few_rows=too_few_rows),
-                "verdicts": verdicts,
-                "last_events": self.last_events
-                | {name: now for name in happened if happened[name]},
-            }
-        )
+            standing = (self.standing or VerdictState()).against(baseline)
+            update["standing"] = standing.after(verdict, now, too_few_rows=too_few_rows)
+        if verdict and verdict.labelled:
+            count = self.verdicts.get(verdict.status, 0) + 1
+            update["verdicts"] = self.verdicts | {verdict.status: count}
+        series = self.model_copy(update=update)
+        collapsed = series.is_collapsed and _shows_collapse(result)
+        happened = {
+            "collapsed": collapsed,
+            "degraded": verdict
+            and (collapsed if verdict.collapsed else verdict.status == "degraded"),
+            "moved": verdict and verdict.moved,
+            "alarm": verdict and deciding_evidence(verdict) and series.alarm,
+        }
+        events = self.last_events | {name: now for name in happened if happened[name]}
+        return series.model_copy(update={"last_events": events})
+
+    def _collapse(self, result: ScoreResult, *, too_few_rows: bool) -> dict[str, object]:
+        collapsed = _shows_collapse(result)
+        if not too_few_rows:
+            return {"collapsed": collapsed, "small_collapses": 0}
+        if result.batch.rows == 1:
+            return {}
+        return {"small_collapses": self.small_collapses + 1 if collapsed else 0}
 
     def with_scores(self, result: ScoreResult, options: Params, now: float) -> Self:
         readings = {(reading.score, reading.params): reading for reading in self.readings}
+        left_out = self.without_room(result, options)
         for name, score in result.scores.items():
-            params = SCORES[name].params_label(options)
+            if name in left_out:
+                continue
+            params = find_score(name).params_label(options)
             reading = Reading(score=name, params=params, options=options, value=score.value, at=now)
             readings[name, params] = reading.after(readings.get((name, params)))
         return self.model_copy(update={"readings": list(readings.values())})
+
+    def without_room(self, result: ScoreResult, options: Params) -> list[str]:
+        """The search scores past this series' limit. The default ones always have room."""
+        held = {(each.score, each.params) for each in self.readings if _is_limited(each.score)}
+        new = [
+            name
+            for name in filter(_is_limited, result.scores)
+            if (name, find_score(name).params_label(options)) not in held
+        ]
+        return new[MAX_SEARCH_READINGS - len(held) :]
 
     def since(self, oldest: float) -> Self:
         """The state without the scores from before `oldest`."""
@@ -115,6 +200,15 @@ class Series(_State):
 
     def score_sets(self, oldest: float) -> set[Params]:
         return {reading.options for reading in self.readings if reading.at >= oldest}
+
+
+def _shows_collapse(result: ScoreResult) -> bool:
+    warned = any(notice.code == "collapsed" for notice in result.warnings)
+    return warned or bool(result.verdict and result.verdict.collapsed)
+
+
+def _is_limited(score: str) -> bool:
+    return score not in SCORES and score not in search_panel(results=True)
 
 
 def _add(total: float, part: float) -> float:
