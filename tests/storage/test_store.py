@@ -61,9 +61,11 @@ def test_a_baseline_belongs_to_an_encoder_and_dataset_across_versions(store):
     assert store.list_baselines() == [info(odd, "007"), info(version="v2")]
     assert store.find_baseline("search", "default") == b"newer"
     assert store.find_baseline(odd, "7") is None
+    assert store.export_baseline(odd, "007") == (info(odd, "007"), b"other")
     store.delete_baseline(odd, "007")
-    with pytest.raises(NotFoundError, match="has no baseline for the dataset '007'"):
-        store.delete_baseline(odd, "007")
+    for use in (store.delete_baseline, store.export_baseline):
+        with pytest.raises(NotFoundError, match="has no baseline for the dataset '007'"):
+            use(odd, "007")
 
 
 def test_series_and_references_outlive_the_store(store):
@@ -85,12 +87,14 @@ def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store
     with Store(store.folder) as other:
         for version, payload in [("", b"plumless"), ("", b"buckeroo"), ("v2", b"buckeroo")]:
             other.put_baseline(info(version=version), payload)
-            digests.add(digest := store.baseline_digest("search", "default"))
-            assert store.read_baseline("search", "default") == (digest, payload)
+            digest = store.baseline_digest("search", "default")
+            assert store.fetch_baseline("search", "default", digests) == (digest, payload)
+            digests.add(digest)
+            assert store.fetch_baseline("search", "default", digests) == (digest, None)
             assert store.baseline_digests() == {("search", "default"): digest}
         other.delete_baseline("search", "default")
     assert len(digests) == 4
-    assert store.baseline_digest("search", "default") is None
+    assert store.fetch_baseline("search", "default", digests) is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux counts the bytes that a process reads")
@@ -157,7 +161,7 @@ def schema(folder):
 def test_a_released_file_is_adopted_whole_and_ends_like_a_new_one(released, store):
     before = contents(released)
     with Store(released).serving() as adopted:
-        stored = adopted.read_baseline("a", "default")
+        stored = adopted.fetch_baseline("a", "default")
     assert all(before)
     assert contents(released) == before
     assert schema(released) == schema(store.folder)

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -30,7 +30,7 @@ SERIES_LABELS = ("encoder", "version", "dataset")
 
 class StoredBaseline(NamedTuple):
     digest: str
-    payload: bytes
+    payload: bytes | None
 
 
 class Reference(NamedTuple):
@@ -106,28 +106,35 @@ class Store:
         rows = self._select("baselines", "encoder", "dataset", "digest")
         return {(encoder, dataset): digest for encoder, dataset, digest in rows}
 
-    def read_baseline(self, encoder: str, dataset: str) -> StoredBaseline | None:
-        """One read, so the digest is this payload's even while the baseline is being replaced."""
-        columns = ("digest", "checksum", "payload")
-        rows = self._select("baselines", *columns, encoder=encoder, dataset=dataset)
-        return StoredBaseline(rows[0][0], self._intact(*rows[0][1:])) if rows else None
+    def fetch_baseline(
+        self, encoder: str, dataset: str, held: Container[str] = ()
+    ) -> StoredBaseline | None:
+        """The payload is left out if the caller already `held` that digest."""
+        digest = self.baseline_digest(encoder, dataset)
+        if digest is None:
+            return None
+        if digest in held:
+            return StoredBaseline(digest, None)
+        # The digest is read again with its payload: the baseline may just have been replaced.
+        found = self._read_baseline("digest", encoder, dataset)
+        return StoredBaseline(*found) if found else None
 
     def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
-        stored = self.read_baseline(encoder, dataset)
-        return stored.payload if stored else None
+        found = self._read_baseline("digest", encoder, dataset)
+        return found[1] if found else None
+
+    def export_baseline(self, encoder: str, dataset: str) -> tuple[BaselineInfo, bytes]:
+        """What `put_baseline` was given."""
+        if not (found := self._read_baseline("info", encoder, dataset)):
+            raise _no_baseline(encoder, dataset)
+        return self._parse_info(found[0]), found[1]
 
     def list_baselines(self) -> list[BaselineInfo]:
-        rows = self._select("baselines", "info")
-        try:
-            return [BaselineInfo.model_validate_json(info) for (info,) in rows]
-        except ValidationError as error:
-            raise self._database.error() from error
+        return [self._parse_info(info) for (info,) in self._select("baselines", "info")]
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
         if not self._delete("baselines", encoder=encoder, dataset=dataset):
-            raise NotFoundError(
-                f"the encoder {quote(encoder)} has no baseline for the dataset {quote(dataset)}"
-            )
+            raise _no_baseline(encoder, dataset)
 
     def save_series(
         self,
@@ -192,6 +199,19 @@ class Store:
             return []
         return self._database.select(table, *columns, **key)
 
+    def _read_baseline(self, column: str, encoder: str, dataset: str) -> tuple[str, bytes] | None:
+        """That column and the payload."""
+        rows = self._select(
+            "baselines", column, "checksum", "payload", encoder=encoder, dataset=dataset
+        )
+        return (rows[0][0], self._intact(*rows[0][1:])) if rows else None
+
+    def _parse_info(self, text: str) -> BaselineInfo:
+        try:
+            return BaselineInfo.model_validate_json(text)
+        except ValidationError as error:
+            raise self._database.error() from error
+
     def _put_payload(self, table: str, row: "Row", payload: bytes, limit: int) -> None:
         with self._database.writing() as change:
             change.put(table, [{**row, "checksum": zlib.crc32(payload), "payload": payload}])
@@ -210,6 +230,12 @@ class Store:
         if not isinstance(stored, bytes) or zlib.crc32(stored) != checksum:
             raise self._database.error()
         return stored
+
+
+def _no_baseline(encoder: str, dataset: str) -> NotFoundError:
+    return NotFoundError(
+        f"the encoder {quote(encoder)} has no baseline for the dataset {quote(dataset)}"
+    )
 
 
 def _check_size(what: str, payload: bytes, limit: int) -> None:
