@@ -25,8 +25,7 @@ from embedgauge.batch import make_batch
 from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.wire.body import open_body, read_options
-from embedgauge.wire.fields import COMPARE_FIELDS, VECTOR_FIELDS
-from embedgauge.wire.json_body import JSON_TYPE
+from embedgauge.wire.fields import COMPARE_FIELDS, JSON_TYPE
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import CompareOptions
 from tests.support.bodies import as_json, as_npz, zipped
@@ -113,8 +112,8 @@ def plainly(value):
 
 def decode(media_type, data, gzipped):
     body = open_body(media_type, data, LIMITS, gzipped=gzipped)
-    read_options(CompareOptions, body, {}, COMPARE_FIELDS)
-    for name in VECTOR_FIELDS.keys() & body.keys():
+    read_options(CompareOptions(), body, COMPARE_FIELDS)
+    for name in {"embeddings", "features", "candidate"} & body.keys():
         batch = make_batch(body[name], body.get("labels"), body.get("ids"), field=name)
         json.dumps([batch.ids, batch.labels and batch.labels.classes], ensure_ascii=False).encode()
         if media_type == JSON_TYPE and not gzipped:

@@ -18,9 +18,8 @@ from embedgauge.errors import (
     UndecodableError,
 )
 from embedgauge.wire.body import open_body, read_options
-from embedgauge.wire.fields import BATCH_FIELDS
-from embedgauge.wire.json_body import JSON_TYPE
-from embedgauge.wire.json_text import count_containers
+from embedgauge.wire.fields import BATCH_FIELDS, JSON_TYPE
+from embedgauge.wire.json_body import count_containers
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import Options
 from tests.support.bodies import as_json, as_npz, claiming, zipped
@@ -30,9 +29,17 @@ RANDOM = np.random.default_rng(0)
 
 def decode(data, media_type=JSON_TYPE, limits=DEFAULT_LIMITS, gzipped=False):
     body = open_body(media_type, data, limits, gzipped=gzipped)
-    options = read_options(Options, body, {}, BATCH_FIELDS)
-    field = "features" if "features" in list(body) else "embeddings"
-    batch = make_batch(body[field], body.get("labels"), body.get("ids"), field=field, limits=limits)
+    options = read_options(Options(), body, BATCH_FIELDS)
+    field = "features" if "features" in body else "embeddings"
+    batch = make_batch(
+        body[field],
+        body.get("labels"),
+        body.get("ids"),
+        groups=body.get("groups"),
+        vector_encoding=options.vector_encoding,
+        field=field,
+        limits=limits,
+    )
     return batch, options
 
 

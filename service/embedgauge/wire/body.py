@@ -4,9 +4,13 @@ import gzip
 import io
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from embedgauge.batch.limits import MIB, Limits
+from embedgauge.batch.vectors import Chunked
 from embedgauge.errors import (
     InvalidOptionError,
     TooLargeError,
@@ -15,8 +19,8 @@ from embedgauge.errors import (
     quote,
     unknown_name,
 )
-from embedgauge.wire.fields import check_field_shape
-from embedgauge.wire.json_body import JSON_TYPE, JsonBody
+from embedgauge.wire.fields import COMPARE_FIELDS, JSON_TYPE, check_field_shape, field_of
+from embedgauge.wire.json_body import JsonBody
 from embedgauge.wire.npz import NPZ_TYPE, NpzArchive
 from embedgauge.wire.options import OptionSet
 
@@ -34,14 +38,17 @@ def open_body(
 
 
 def read_options(
-    kind: type[AnyOptions], body: Mapping[str, Any], query: Mapping[str, str], data: Collection[str]
+    parsed: AnyOptions, body: Mapping[str, Any], data: Collection[str], old: Any = None
 ) -> AnyOptions:
-    """Whatever in the body is not one of the `data` fields, joined with the query."""
+    """The options of the query, and whatever in the body is not one of the `data` fields."""
+    if old is not None:  # Until jobs.operations passes parsed options.
+        parsed, data = parsed.parse({}, data), old  # type: ignore[arg-type]
+    kind = type(parsed)
     names = [name for name in body if name not in data]
     for name in names:
         if name not in kind.model_fields:
             raise InvalidOptionError(_unknown_field(name, [*data, *kind.model_fields]))
-    return kind.parse({name: body[name] for name in names}, query)
+    return parsed.joined({name: body[name] for name in names})
 
 
 def check_body_size(media_type: str, size: int, limits: Limits) -> None:
@@ -70,10 +77,17 @@ class _NpzBody(Mapping[str, Any]):
         self._limits = limits
 
     def __getitem__(self, name: str) -> Any:
-        check_field_shape(name, self._archive.headers[name].shape, self._limits)
+        header = self._archive.headers[name]
+        dtype, vectors = header.dtype, field_of(name).kind == "vectors"
+        check_field_shape(name, header.shape, self._limits, text=dtype.kind in "US")
+        if vectors and dtype.kind in "biufV" and dtype != np.float32:
+            self._archive.check(name)
+            return Chunked(header.shape, dtype, partial(self._archive.read_rows, name))
         array = self._archive[name]
-        # A name or an option has no axes, but for the list of scores.
-        return array.tolist() if array.ndim == 0 or name == "scores" else array
+        return array if name in COMPARE_FIELDS and array.ndim else array.tolist()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._archive
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._archive)

@@ -1,25 +1,137 @@
-"""The fields of a body that hold data, as opposed to options."""
+"""The fields of a body that hold data. Decoding, limits, encoding and OpenAPI read this table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.vectors import check_shape
-from embedgauge.errors import TooLargeError, quote
+from embedgauge.errors import InvalidInputError, TooLargeError, quote
 
-# With the axes that each must have; a candidate may be shaped like either.
-VECTOR_FIELDS = {"embeddings": 2, "features": 3, "candidate": None}
+JSON_TYPE = "application/json"
 
-BATCH_FIELDS = ("embeddings", "features", "model", "inputs", "labels", "ids")
-COMPARE_FIELDS = (*BATCH_FIELDS, "candidate", "candidate_labels", "candidate_ids")
+Kind = Literal["vectors", "model", "inputs", "labels", "keys", "qrels", "results"]
 
 
-def check_field_shape(name: str, shape: Sequence[int], limits: Limits) -> None:
-    """Refuses a field by its shape alone, before it is inflated or converted."""
-    if name in VECTOR_FIELDS:
-        check_shape(name, shape, VECTOR_FIELDS[name], limits)
-    elif (entries := math.prod(size or 1 for size in shape)) > limits.max_vectors:
-        raise TooLargeError(
-            f"{quote(name)} has {entries:,} entries and a batch's limit is "
-            f"{limits.max_vectors:,} rows; give one for each row"
+@dataclass(frozen=True)
+class Field:
+    kind: Kind
+    help: str
+    # How many axes vectors must have, where they cannot have either two or three.
+    axes: int | None = None
+    # Whether it has an entry for each document, and so falls under the corpus's limit.
+    of_corpus: bool = False
+
+
+_MODEL = {"model": Field("model", "One of GET /models, to make the vectors from texts or rows")}
+# fmt: off
+ROW_FIELDS = {
+    "embeddings": Field("vectors", "One vector for each row, all of one length", axes=2),
+    "features": Field("vectors", "The same number of partition vectors for each row", axes=3),
+    **_MODEL,
+    "inputs": Field("inputs", "Texts, or rows with named columns, for `model`"),
+    "labels": Field("labels", "One for each row, or null; only equality matters"),
+    "ids": Field("keys", "One for each row, named back in replies; by default its position"),
+    "groups": Field("keys", "One for each row; the rows of a group count as one draw"),
+}
+SEARCH_FIELDS = {
+    "queries": Field("vectors", "One vector for each query; with `model`, texts", axes=2),
+    "corpus": Field("vectors", "One vector for each document; with `model`, texts", 2, True),
+    **_MODEL,
+    "qrels": Field("qrels", "The grades of each query's documents; 1 or more is relevant"),
+    "query_ids": Field("keys", "One for each query; by default its position"),
+    "corpus_ids": Field("keys", "One for each document; by default its position", of_corpus=True),
+    "query_labels": Field("labels", "In place of `qrels`: a query should find its own label"),
+    "corpus_labels": Field("labels", "Goes with `query_labels`", of_corpus=True),
+    "query_groups": Field("keys", "A query skips the documents of its own group"),
+    "corpus_groups": Field("keys", "Goes with `query_groups`", of_corpus=True),
+    "results": Field("results", "For each query, the document ids that your index returned"),
+}
+_CANDIDATE_ROWS = {
+    "candidate": Field("vectors", "The same rows from the other encoder"),
+    "candidate_labels": Field("labels", "Must agree with `labels`"),
+    "candidate_ids": Field("keys", "Matches the candidate's rows to `ids`, in any order"),
+}
+_CANDIDATE_SEARCH = {
+    "candidate_queries": Field("vectors", "The other encoder's queries, if they changed", 2),
+    "candidate_corpus": Field("vectors", "The other encoder's corpus, if it changed", 2, True),
+}
+# fmt: on
+BATCH_FIELDS = ROW_FIELDS | SEARCH_FIELDS
+COMPARE_FIELDS = BATCH_FIELDS | _CANDIDATE_ROWS | _CANDIDATE_SEARCH
+
+# An option's value is held to the same limit as a column.
+_OPTION = Field("keys", "")
+# About what one entry takes in memory while it is read.
+_ENTRY_BYTES = {"qrels": 512, "results": 64}
+
+
+def field_of(name: str) -> Field:
+    return COMPARE_FIELDS.get(name, _OPTION)
+
+
+def is_search(body: Mapping[str, Any]) -> bool:
+    """Which kind of batch these fields are. Refuses a mix, of which a part would go unread."""
+    rows, search = (
+        [name for name in body if name in fields and name not in _MODEL]
+        for fields in (ROW_FIELDS | _CANDIDATE_ROWS, SEARCH_FIELDS | _CANDIDATE_SEARCH)
+    )
+    if rows and search:
+        # Reading a field can cost as much as the batch, so only a mix is looked at for nulls.
+        rows, search = ([n for n in names if body[n] is not None] for names in (rows, search))
+    if rows and search:
+        raise InvalidInputError(
+            f"{search[0]} belongs to a search batch and {rows[0]} does not; give either "
+            "queries and a corpus, or embeddings"
         )
+    return bool(search)
+
+
+def check_field_shape(name: str, shape: Sequence[int], limits: Limits, *, text: bool) -> None:
+    """Refuses a field by its shape alone, before it is inflated or converted.
+
+    Vectors that are `text`, for a model or in base64, show their dimensions only later.
+    """
+    field = field_of(name)
+    limits = limits.for_corpus() if field.of_corpus else limits
+    if field.kind == "vectors" and not text:
+        check_shape(name, shape, field.axes, limits)
+        return
+    entries, most = math.prod(size or 1 for size in shape), limits.max_vectors
+    if field.kind in _ENTRY_BYTES:
+        most = max(most, limits.max_body_bytes // _ENTRY_BYTES[field.kind])
+    if field.kind == "qrels" and tuple(shape[1:]) == (3,):
+        entries //= 3
+    if field.kind == "vectors":
+        limits.check_shape(name, entries, 1)
+    elif entries > most:
+        raise TooLargeError(
+            f"{quote(name)} has {entries:,} entries and the limit is {most:,}; "
+            "send a sample or smaller batches"
+        )
+
+
+def json_schema(field: Field) -> dict[str, Any]:
+    def list_of(item: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "array", "minItems": 1, "items": item}
+
+    def object_of(value: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "object", "additionalProperties": value}
+
+    vectors = {2: list_of({"$ref": "#/components/schemas/Vector"})}
+    vectors[3] = list_of(vectors[2])
+    label_types, key = ("integer", "string", "boolean"), {"type": ["integer", "string"]}
+    shapes: dict[Kind, list[dict[str, Any]]] = {
+        "vectors": [vectors[field.axes]] if field.axes else list(vectors.values()),
+        "model": [{"type": "string"}],
+        "inputs": [list_of({"type": "string"}), list_of({"type": "object"})],
+        "labels": [list_of({"type": [kind, "null"]}) for kind in label_types],
+        "keys": [list_of({"type": kind}) for kind in label_types],
+        "qrels": [
+            object_of(object_of({"type": "integer"})),
+            list_of(list_of(key) | {"minItems": 3, "maxItems": 3}),
+        ],
+        "results": [list_of({"type": "array", "items": {"anyOf": [key, {"type": "null"}]}})],
+    }
+    return {"description": field.help, "anyOf": [*shapes[field.kind], {"type": "null"}]}

@@ -60,7 +60,7 @@ class NpzArchive(Mapping[str, NDArray[Any]]):
     def __init__(
         self, source: bytes | bytearray | IO[bytes], max_bytes: int, max_arrays: int = 256
     ) -> None:
-        stream = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
+        stream: Any = _MemoryFile(source) if isinstance(source, bytes | bytearray) else source
         with _damage_reported():
             _check_directory(stream, max_arrays)
             self._zip = zipfile.ZipFile(stream)
@@ -77,13 +77,17 @@ class NpzArchive(Mapping[str, NDArray[Any]]):
         (array,) = self.read_rows(name, sys.maxsize)
         return array
 
-    def read_rows(self, name: str, rows: int) -> Iterator[NDArray[Any]]:
-        header, member = self.headers[name], self._members[name]
+    def check(self, name: str) -> None:
+        """Refuses an array for what its header shows."""
+        header = self.headers[name]
         _check_dtype(name, header.dtype)
-        if header.offset + header.nbytes != member.file_size:
+        if header.offset + header.nbytes != self._members[name].file_size:
             raise _wrong_size(name)
-        with _damage_reported(), self._zip.open(member) as stream:
-            yield from read_rows(stream, name, header, rows)
+
+    def read_rows(self, name: str, rows: int) -> Iterator[NDArray[Any]]:
+        self.check(name)
+        with _damage_reported(), self._zip.open(self._members[name]) as stream:
+            yield from read_rows(stream, name, self.headers[name], rows)
 
     def __contains__(self, name: object) -> bool:
         return name in self.headers
@@ -101,6 +105,28 @@ class NpzArchive(Mapping[str, NDArray[Any]]):
             raise UndecodableError("the npz is not compressed as numpy.savez_compressed does it")
         with self._zip.open(member) as stream:
             return read_header(stream, name)
+
+
+class _MemoryFile(io.RawIOBase):
+    """Unlike BytesIO, makes no copy of a bytearray."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data, self._position = memoryview(data), 0
+
+    def read(self, size: int = -1) -> bytes:
+        piece = bytes(self._data[self._position :][: None if size < 0 else size])
+        self._position += len(piece)
+        return piece
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("a position before the start")
+        self._position = position
+        return position
+
+    def seekable(self) -> bool:
+        return True
 
 
 def read_header(stream: IO[bytes], name: str) -> Header:

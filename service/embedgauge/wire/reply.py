@@ -1,6 +1,8 @@
 """What every reply is built from."""
 
+import time
 from collections.abc import Iterable
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -71,3 +73,13 @@ class Problem(Reply):
     status: int
     code: str = Field(description="Stable, for programs to act on")
     detail: str = Field(description="Names the field, the row and the remedy")
+
+
+def retry_after(header: str) -> float:
+    """The seconds that a Retry-After header asks for: a number, a date, or else 0."""
+    try:
+        if header.isdecimal():
+            return float(header)
+        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return 0.0
