@@ -50,17 +50,12 @@ def vectors_body(batch: Batch | SearchBatch, candidate: Batch | SearchBatch | No
     return _json_body(fields)
 
 
-def inputs_body(
-    model: str,
-    inputs: Any = None,
-    labels: Any = None,
-    ids: Any = None,
-    *,
-    ignore_labels: Collection[Label] = (),
-    **others: Any,
-) -> Body:
-    """What a model is to embed, with any other fields of a batch or a search, by their names."""
-    given = {"inputs": inputs, "labels": labels, "ids": ids} | others
+def inputs_body(model: str, inputs: Any, labels: Any, ids: Any) -> Body:
+    return fields_body({"model": model, "inputs": inputs, "labels": labels, "ids": ids})
+
+
+def fields_body(given: Mapping[str, Any], ignore_labels: Collection[Label] = ()) -> Body:
+    """What a model is to embed, with the other fields of a batch or a search, as JSON."""
     fields = {name: value for name, value in given.items() if value is not None}
     texts = {name: input_rows(fields[name]) for name in _TEXT_FIELDS if name in fields}
     if not texts:
@@ -74,7 +69,7 @@ def inputs_body(
             fields[name] = read_column(name, value, len(rows))
         elif field.kind == "qrels":
             fields[name] = _with_text_keys(value)
-    return _json_body({"model": model} | fields | texts)
+    return _json_body(fields | texts)
 
 
 def query_of(options: OptionSet) -> dict[str, str]:

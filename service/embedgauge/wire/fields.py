@@ -1,13 +1,13 @@
 """The fields of a body that hold data. Decoding, limits, encoding and OpenAPI read this table."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.vectors import check_shape
-from embedgauge.errors import InvalidInputError, TooLargeError, quote
+from embedgauge.errors import TooLargeError, quote
 
 JSON_TYPE = "application/json"
 
@@ -24,12 +24,11 @@ class Field:
     of_corpus: bool = False
 
 
-_MODEL = {"model": Field("model", "One of GET /models, to make the vectors from texts or rows")}
 # fmt: off
-ROW_FIELDS = {
+_ROW_FIELDS = {
     "embeddings": Field("vectors", "One vector for each row, all of one length", axes=2),
     "features": Field("vectors", "The same number of partition vectors for each row", axes=3),
-    **_MODEL,
+    "model": Field("model", "One of GET /models, to make the vectors from texts or rows"),
     "inputs": Field("inputs", "Texts, or rows with named columns, for `model`"),
     "labels": Field("labels", "One for each row, or null; only equality matters"),
     "ids": Field("keys", "One for each row, named back in replies; by default its position"),
@@ -38,7 +37,6 @@ ROW_FIELDS = {
 SEARCH_FIELDS = {
     "queries": Field("vectors", "One vector for each query; with `model`, texts", axes=2),
     "corpus": Field("vectors", "One vector for each document; with `model`, texts", 2, True),
-    **_MODEL,
     "qrels": Field("qrels", "The grades of each query's documents; 1 or more is relevant"),
     "query_ids": Field("keys", "One for each query; by default its position"),
     "corpus_ids": Field("keys", "One for each document; by default its position", of_corpus=True),
@@ -48,18 +46,16 @@ SEARCH_FIELDS = {
     "corpus_groups": Field("keys", "Goes with `query_groups`", of_corpus=True),
     "results": Field("results", "For each query, the document ids that your index returned"),
 }
-_CANDIDATE_ROWS = {
+_CANDIDATE_FIELDS = {
     "candidate": Field("vectors", "The same rows from the other encoder"),
     "candidate_labels": Field("labels", "Must agree with `labels`"),
     "candidate_ids": Field("keys", "Matches the candidate's rows to `ids`, in any order"),
-}
-_CANDIDATE_SEARCH = {
     "candidate_queries": Field("vectors", "The other encoder's queries, if they changed", 2),
     "candidate_corpus": Field("vectors", "The other encoder's corpus, if it changed", 2, True),
 }
 # fmt: on
-BATCH_FIELDS = ROW_FIELDS | SEARCH_FIELDS
-COMPARE_FIELDS = BATCH_FIELDS | _CANDIDATE_ROWS | _CANDIDATE_SEARCH
+BATCH_FIELDS = _ROW_FIELDS | SEARCH_FIELDS
+COMPARE_FIELDS = BATCH_FIELDS | _CANDIDATE_FIELDS
 
 # An option's value is held to the same limit as a column.
 _OPTION = Field("keys", "")
@@ -69,23 +65,6 @@ _ENTRY_BYTES = {"qrels": 512, "results": 64}
 
 def field_of(name: str) -> Field:
     return COMPARE_FIELDS.get(name, _OPTION)
-
-
-def is_search(body: Mapping[str, Any]) -> bool:
-    """Which kind of batch these fields are. Refuses a mix, of which a part would go unread."""
-    rows, search = (
-        [name for name in body if name in fields and name not in _MODEL]
-        for fields in (ROW_FIELDS | _CANDIDATE_ROWS, SEARCH_FIELDS | _CANDIDATE_SEARCH)
-    )
-    if rows and search:
-        # Reading a field can cost as much as the batch, so only a mix is looked at for nulls.
-        rows, search = ([n for n in names if body[n] is not None] for names in (rows, search))
-    if rows and search:
-        raise InvalidInputError(
-            f"{search[0]} belongs to a search batch and {rows[0]} does not; give either "
-            "queries and a corpus, or embeddings"
-        )
-    return bool(search)
 
 
 def check_field_shape(name: str, shape: Sequence[int], limits: Limits, *, text: bool) -> None:
