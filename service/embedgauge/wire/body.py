@@ -20,7 +20,6 @@ from embedgauge.errors import (
     unknown_name,
 )
 from embedgauge.wire.fields import COMPARE_FIELDS, JSON_TYPE, check_field_shape, field_of
-from embedgauge.wire.json_body import JsonBody
 from embedgauge.wire.npz import NPZ_TYPE, NpzArchive
 from embedgauge.wire.options import OptionSet
 
@@ -34,7 +33,11 @@ def open_body(
         data = _gunzip(media_type, data, limits)
     if not data:
         raise UndecodableError("the body is empty; send the batch as JSON or npz")
-    return JsonBody(data, limits) if media_type == JSON_TYPE else _NpzBody(data, limits)
+    if media_type != JSON_TYPE:
+        return _NpzBody(data, limits)
+    from embedgauge.wire.json_body import JsonBody  # The light client has no simdjson.
+
+    return JsonBody(data, limits)
 
 
 def read_options(
