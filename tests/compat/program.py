@@ -110,7 +110,7 @@ def commands(client, encoder):
         "score missing.npz --encoder",
         "compare healthy.npz broken.npz --encoder",
     ):
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.TextIOWrapper(io.BytesIO())):
             yield f"embedgauge {command}", {"exit": main([*command.split(), encoder, "--url", URL])}
 
 

@@ -107,9 +107,9 @@ def record(commit, scratch):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
 
-    project = tomllib.loads((checkout / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    version = run(sys.executable, "-m", "embedgauge", "--version", env=environment).split()[-1]
     short = run("git", "rev-parse", "--short", f"{commit}^{{commit}}", cwd=ROOT).strip()
-    path = HERE / "releases" / f"{project['version']}-{short}.tar.xz"
+    path = HERE / "releases" / f"{version}-{short}.tar.xz"
     with tarfile.open(path, "w:xz") as archive:
         for name in ("promises.json", "openapi.json", "program.py", "client", "models", "state"):
             archive.add(folder / name, name)
