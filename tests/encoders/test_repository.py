@@ -107,12 +107,18 @@ def test_a_manifest_saved_on_windows_is_read(repository, tmp_path):
     assert repository.describe("good").max_length == 8
 
 
-def test_tensors_in_a_second_file_are_loaded(repository, tmp_path):
+@pytest.mark.parametrize("linked", [False, True])
+def test_tensors_in_a_second_file_are_loaded(repository, tmp_path, linked):
     text_model(tmp_path / "large", external_data="model.data")
     path = tmp_path / "large" / "model.onnx"
     onnx.save(
         onnx.load(path), path, save_as_external_data=True, location="model.data", size_threshold=0
     )
+    # As in the Hub's shared store, where each blob has a folder of its own.
+    for file in [path, path.with_suffix(".data")] if linked else []:
+        blob = tmp_path / "blobs" / file.suffix[1:] / "0123"
+        blob.parent.mkdir(parents=True)
+        file.symlink_to(file.rename(blob))
     large, good = (repository.embed(name, ["a b"]).batch.vectors for name in ("large", "good"))
     assert np.array_equal(large, good)
 
@@ -139,6 +145,12 @@ def test_bad_labels_are_refused_before_the_model_loads(repository, sessions):
     with pytest.raises(InvalidInputError, match="labels has 1 entries for 2 rows"):
         repository.embed("good", ["a", "b"], [1])
     assert not sessions
+
+
+def test_groups_and_missing_labels_reach_the_batch(repository):
+    given = {"labels": [1, None, -1, 2], "groups": ["x", "x", "y", "z"], "ignore_labels": ["-1"]}
+    batch = repository.embed("good", ["a", "b", "c", "a b"], **given).batch
+    assert (batch.labels.per_row(), batch.groups.per_row()) == ([1, None, None, 2], given["groups"])
 
 
 def test_models_load_once_and_the_least_recently_used_leaves(repository, tmp_path, sessions):
@@ -192,7 +204,7 @@ listing = ModelRepository(pathlib.Path({str(MODELS)!r})).list_models()
 print(*[model.name for model in listing.models], *listing.broken)
 print(*{{"torch", "onnxruntime", "tokenizers", "huggingface_hub"}} & sys.modules.keys())
 """
-    assert python(code) == ["minilm", "minilm-int8", "wine"]
+    assert python(code) == ["e5-small", "minilm", "minilm-int8", "wine"]
 
 
 def test_telemetry_is_off_before_either_library_is_imported():

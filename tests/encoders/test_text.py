@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
+from onnx.helper import make_node
 
 from embedgauge.batch.limits import Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import ConfigError, InvalidInputError, NonFiniteError, TooLargeError
-from tests.support.models import STATES, WORDS, text_model
+from tests.support.models import STATES, WORDS, save_graph, text_model
 
 
 def states(text):
@@ -38,6 +40,43 @@ def test_pooling(embed, manifest, pool):
     made = embed(texts, **manifest)
     assert np.allclose(made.batch.vectors[:, 0], [pool(states(text)) for text in texts], atol=1e-6)
     assert (made.provider, made.notices) == ("CPUExecutionProvider", [])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "dense"),
+    [({}, True), ({"pooling": "none"}, True), ({"output": "token_embeddings"}, False)],
+)
+def test_a_sentence_embedding_output_is_the_vector_unless_another_is_named(
+    tmp_path, manifest, dense
+):
+    text_model(tmp_path / "toy", **manifest)
+    nodes = [
+        make_node("Gather", ["table", "input_ids"], ["token_embeddings"]),
+        make_node("ReduceMean", ["token_embeddings"], ["mean"], axes=[1], keepdims=0),
+        make_node("MatMul", ["mean", "dense"], ["sentence_embedding"]),
+    ]
+    inputs, outputs = {"input_ids": TensorProto.INT64}, ["token_embeddings", "sentence_embedding"]
+    save_graph(tmp_path / "toy/model.onnx", nodes, inputs, outputs, table=STATES, dense=STATES.T)
+    vector = ModelRepository(tmp_path).embed("toy", ["a b"]).batch.vectors[0, 0]
+    mean = states("a b").mean(0)
+    assert np.allclose(vector, mean @ STATES.T if dense else mean, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [TensorProto.FLOAT, TensorProto.FLOAT16])
+def test_a_decoder_starts_from_an_empty_cache(tmp_path, kind):
+    """Its states follow those of its cache, so that any token in the cache would show."""
+    text_model(tmp_path / "toy", pooling="last", special_tokens=False)
+    nodes = [
+        make_node("Gather", ["table", "input_ids"], ["new"]),
+        make_node("Cast", ["past_key_values.0.key"], ["wide"], to=TensorProto.FLOAT),
+        make_node("Squeeze", ["wide", "heads"], ["past"]),
+        make_node("Concat", ["past", "new"], ["states"], axis=1),
+    ]
+    inputs = {"input_ids": TensorProto.INT64, "past_key_values.0.key": (kind, ["b", 1, "past", 4])}
+    constants = {"table": STATES, "heads": np.array([1])}
+    save_graph(tmp_path / "toy/model.onnx", nodes, inputs, ["states"], **constants)
+    vectors = ModelRepository(tmp_path).embed("toy", ["a b", "b c", "a"]).batch.vectors
+    assert np.array_equal(vectors[:, 0], STATES[[WORDS.index(word) for word in "bca"]])
 
 
 def test_vectors_come_back_in_the_order_given(tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 MODELS = Path(__file__).parents[2] / "models"
 WINE_SET = MODELS / "wine" / "held-out.csv"
@@ -38,11 +37,14 @@ def toml(**values):
 
 
 def save_graph(path, nodes, inputs, outputs, **constants):
-    """`inputs` maps names to element types."""
+    """`inputs` maps names to element types, or to a type and a shape."""
+    inputs = {
+        name: kind if isinstance(kind, tuple) else (kind, None) for name, kind in inputs.items()
+    }
     graph = helper.make_graph(
         nodes,
         "toy",
-        [helper.make_tensor_value_info(name, kind, None) for name, kind in inputs.items()],
+        [helper.make_tensor_value_info(name, *kind) for name, kind in inputs.items()],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
@@ -50,16 +52,30 @@ def save_graph(path, nodes, inputs, outputs, **constants):
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
 
 
+def toy_tokenizer(special_tokens):
+    """As JSON, which every release of tokenizers reads. Its padding and cut must be ignored."""
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    marks = {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]}
+    padding = {"pad_id": 0, "pad_type_id": 0, "pad_token": "[UNK]", "pad_to_multiple_of": None}
+    return {
+        "version": "1.0",
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": marks if special_tokens else None,
+        "padding": {"strategy": {"Fixed": 8}, "direction": "Right", **padding},
+        "truncation": {
+            "max_length": 4,
+            "strategy": "LongestFirst",
+            "stride": 0,
+            "direction": "Left",
+        },
+    }
+
+
 def text_model(folder, states=STATES, special_tokens=True, **manifest):
     """Its output `states` looks each token up in `states`, and `pooled` is their minimum."""
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    if special_tokens:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [{"ids": [1]}, {"seq": "A"}, {"ids": [2]}]
-        )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(toy_tokenizer(special_tokens)))
     nodes = [
         helper.make_node("Gather", ["table", "input_ids"], ["states"]),
         helper.make_node("ReduceMin", ["states"], ["pooled"], axes=[1], keepdims=0),

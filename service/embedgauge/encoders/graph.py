@@ -20,6 +20,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_SENTENCE_OUTPUT = "sentence_embedding"
 _DTYPES = {
     "tensor(bool)": np.bool_,
     "tensor(int32)": np.int32,
@@ -63,20 +64,25 @@ class Graph:
     def __init__(self, path: Path, manifest: Manifest, device: str, threads: int) -> None:
         self._path = path
         weights = fetch(path, manifest, "weights")
-        if manifest.external_data:
-            fetch(path, manifest, "external_data")
-        with blame(path, "weights"):
+        data = fetch(path, manifest, "external_data") if manifest.external_data else None
+        with blame(path, "weights"), _session_options(threads, weights, data) as options:
             self._session = onnxruntime.InferenceSession(
                 weights,
-                _session_options(threads),
+                options,
                 choose_providers(device, onnxruntime.get_available_providers()),
             )
         # Else a GPU failure would be rerun on the CPU under the GPU's name.
         self._session.disable_fallback()
         self.provider: str = self._session.get_providers()[0]
-        self._inputs = {node.name: _DTYPES.get(node.type) for node in self._session.get_inputs()}
+        nodes = self._session.get_inputs()
+        self._caches = [node for node in nodes if node.name.startswith("past_key_values")]
+        self._inputs = {
+            node.name: _DTYPES.get(node.type) for node in nodes if node not in self._caches
+        }
         outputs = [node.name for node in self._session.get_outputs()]
-        self._output = manifest.output or outputs[0]
+        # sentence-transformers' exports end in the whole model's vector, Dense layers and all.
+        self.pools_itself = not manifest.output and _SENTENCE_OUTPUT in outputs
+        self._output = _SENTENCE_OUTPUT if self.pools_itself else manifest.output or outputs[0]
         if self._output not in outputs:
             raise self.fault("output", unknown_name("output", self._output, outputs))
 
@@ -91,18 +97,34 @@ class Graph:
 
     def run(self, offered: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
         feed = {name: np.asarray(offered[name], dtype) for name, dtype in self._inputs.items()}
+        rows = len(next(iter(feed.values())))
         with blame(self._path, "weights: the model failed"):
+            feed |= {node.name: _empty_cache(node, rows) for node in self._caches}
             return np.asarray(self._session.run([self._output], feed)[0], np.float32)
 
     def fault(self, key: str, reason: str) -> ConfigError:
         return ConfigError(f"{self._path}: {key}: {reason}")
 
 
-def _session_options(threads: int) -> Any:
+def _empty_cache(node: Any, rows: int) -> NDArray[Any]:
+    """A decoder's keys or values for no earlier tokens: the axes that are free hold nothing."""
+    sizes = [size if isinstance(size, int) else 0 for size in node.shape[1:]]
+    return np.zeros((rows, *sizes), _DTYPES.get(node.type))
+
+
+@contextmanager
+def _session_options(threads: int, weights: Path, data: Path | None) -> Iterator[Any]:
+    """Valid within the block, which keeps `data` mapped."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     # Idle threads would otherwise spin on the cores that the sweep needs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 4  # Failures are raised, and need not be printed as well.
-    return options
+    # The Hub's cache links each file to a folder of its own, and onnxruntime follows no such link
+    # from 1.24 to 1.31. Releases without this method follow any.
+    lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
+    if data and lend and not data.resolve().is_relative_to(weights.resolve().parent):
+        content = np.memmap(data, mode="r")
+        lend([Path(os.path.relpath(data, weights.parent)).as_posix()], [content], [len(content)])
+    yield options

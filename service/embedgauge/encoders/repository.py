@@ -1,6 +1,6 @@
 """A folder of models. Listing it imports neither torch nor onnxruntime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch, make_batch
-from embedgauge.batch.labels import read_column
+from embedgauge.batch.labels import Label, read_column, read_groups, read_labels
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.encoders.inputs import read_table, read_texts
 from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, Role, TextManifest, read_manifest
@@ -70,6 +70,8 @@ class ModelRepository:
         labels: Any = None,
         ids: Any = None,
         *,
+        groups: Any = None,
+        ignore_labels: Collection[Label] = (),
         role: Role | None = None,
         device: str = "cpu",
         limits: Limits = DEFAULT_LIMITS,
@@ -84,12 +86,23 @@ class ModelRepository:
         if not (rows := input_rows(inputs)):
             raise InvalidInputError("inputs is empty; give at least one row")
         checked = _read_inputs(manifest, rows, role, limits)
-        for field, column in {"labels": labels, "ids": ids}.items():
-            if column is not None:
-                read_column(field, column, len(rows))
+        if labels is not None:
+            read_labels("labels", labels, len(rows), ignore_labels)
+        if ids is not None:
+            read_column("ids", ids, len(rows))
+        if groups is not None:
+            read_groups("groups", groups, len(rows))
         encoder = self._load(path, manifest, device)
         vectors, truncated = encoder.encode(checked, limits, progress or (lambda _: None))
-        batch = make_batch(vectors, labels, ids, field=f"{model}'s output", limits=limits)
+        batch = make_batch(
+            vectors,
+            labels,
+            ids,
+            groups=groups,
+            ignore_labels=ignore_labels,
+            field=f"{model}'s output",
+            limits=limits,
+        )
         if manifest.normalize:
             _scale_to_unit_length(batch.vectors)
         return Embedded(batch, encoder.provider, truncated)

@@ -1,7 +1,8 @@
 """Text encoders: tokenize, run in batches of like length, pool."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -24,10 +25,9 @@ class TextEncoder:
         self.provider = graph.provider
         self._graph = graph
         self._manifest = manifest
-        tokenizers.set_max_threads(threads)
         file = fetch(path, manifest, "tokenizer")
         with blame(path, "tokenizer"):
-            self._tokenizer = tokenizers.Tokenizer.from_file(file).compile()
+            self._encode = _load_tokenizer(file, threads)
         prefixes = [manifest.prefix_of(role) for role in (None, "query", "document")]
         if manifest.max_length <= (fixed := max(map(len, self._tokenize(prefixes, 1 << 20)))):
             raise graph.fault("max_length", f"must exceed the {fixed} prefix and special tokens")
@@ -50,12 +50,7 @@ class TextEncoder:
         return vectors[:, None], truncated
 
     def _tokenize(self, texts: list[str], longest: int) -> list[Tokens]:
-        encodings = self._tokenizer.encode_batch(
-            texts,
-            padding=None,
-            truncation=tokenizers.Truncation(longest),
-        )
-        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return [np.array(encoding.ids, np.int64) for encoding in self._encode(texts, longest)]
 
     def _tokenize_within_limit(self, texts: list[str]) -> tuple[list[Tokens], int]:
         """Each text's tokens, and how many were cut: those that can fill one token more."""
@@ -76,13 +71,34 @@ class TextEncoder:
                 "position_ids": np.tile(np.arange(ids.shape[1]), (len(ids), 1)),
             }
         )
-        pooling = self._manifest.pooling
+        pooling: Pooling = "none" if self._graph.pools_itself else self._manifest.pooling
         if states.shape[:-1] != (ids.shape[:1] if pooling == "none" else ids.shape):
             wanted = "(rows, dimensions)" if pooling == "none" else "(rows, tokens, dimensions)"
             raise self._graph.fault(
                 "pooling", f"{pooling!r} needs an output shaped {wanted}, not {states.shape}"
             )
         return _POOLS[pooling](states)
+
+
+def _load_tokenizer(file: Path, threads: int) -> Callable[[list[str], int], Iterable[Any]]:
+    """From texts and the most tokens to their encodings, whatever the file says of padding."""
+    # Untyped, since 1.0 changed the API, and transformers holds many hosts to the old one.
+    library: Any = tokenizers
+    tokenizer = library.Tokenizer.from_file(str(file))
+    if hasattr(tokenizer, "compile"):
+        library.set_max_threads(threads)
+        compiled = tokenizer.compile()
+        return lambda texts, longest: compiled.encode_batch(
+            texts, padding=None, truncation=library.Truncation(longest)
+        )
+
+    def encode(texts: list[str], longest: int) -> Iterable[Any]:
+        tokenizer.enable_truncation(longest)
+        # One at a time: the old encode_batch takes every core.
+        return map(tokenizer.encode, texts)
+
+    tokenizer.no_padding()
+    return encode
 
 
 # Copies, since a view would keep every token's state alive.
