@@ -13,14 +13,15 @@ from deploy.generate.panels import (
     picker,
     settings,
 )
-from embedgauge.scores.table import SCORES
+from embedgauge.scores.table import SCORES, find_score, search_panel
 
 _UID = "embedgauge-quality"
 _SERIES = "encoder, version, dataset"
 _CHOSEN = f"{chosen('encoder')},{chosen('dataset')}"
 _VERSION = "version {{version}}"
+_UNJUDGED = {-1: ("no baseline", "yellow"), 0: ("no labels yet", "text")}
 _VERDICTS = {1: ("ok", "green"), 2: ("inconclusive", "yellow"), 3: ("degraded", "red")}
-_ALARM = {0: ("no", "green"), 1: ("yes", "red")}
+_YES_IS_BAD = {0: ("no", "green"), 1: ("yes", "red")}
 _DIRECTIONS = {
     "lower": "lower is better",
     "higher": "higher is better",
@@ -48,7 +49,13 @@ def encoder_quality() -> dashboard.Dashboard:
     variables = [picker("encoder", scored), picker("dataset", scored, chosen("encoder"))]
     rows: dict[str, list[Panel]] = {
         "All encoders": [_fleet()],
-        "The chosen encoder against its baseline": [*map(_band, _EVIDENCE), _versions()],
+        "The chosen encoder against its baseline": [
+            *(_band(score, meaning) for score, meaning in _EVIDENCE.items()),
+            _alarm(),
+            _versions(),
+        ],
+        "Drift: it needs no labels, and means changed, not worse": _drift(),
+        "Search": _search(),
         "Losses: they move with batch size, and a fault can lower them": [*map(_score, _LOSSES)],
         "Batches": _batches(),
         "Scores that need no labels": [*map(_score, _UNLABELLED)],
@@ -63,12 +70,14 @@ def _standing(matchers: str) -> list[Column]:
     verdict = (
         f"3 * (embedgauge_degraded{{{matchers}}} == 1)"
         f" or ignoring (status) 1 + embedgauge_verdict_status{{{unsure}}}"
-        f" or ignoring (status) 0 * embedgauge_last_scored_timestamp_seconds{{{matchers}}}"
+        f" or ignoring (status) embedgauge_has_baseline{{{matchers}}} - 1"
     )
     return [
-        Column("Verdict", verdict, words=_VERDICTS | {0: ("no baseline", "text")}),
-        Column("Moved", f"embedgauge_moved{{{matchers}}}", words=_ALARM),
-        Column("Collapsed", f"embedgauge_collapsed{{{matchers}}}", words=_ALARM),
+        Column("Verdict", verdict, words=_VERDICTS | _UNJUDGED),
+        Column("Alarm", f"embedgauge_alarm{{{matchers}}}", words=_YES_IS_BAD),
+        Column("Drifted", f"embedgauge_drifted{{{matchers}}}", words=_YES_IS_BAD),
+        Column("Moved", f"embedgauge_moved{{{matchers}}}", words=_YES_IS_BAD),
+        Column("Collapsed", f"embedgauge_collapsed{{{matchers}}}", words=_YES_IS_BAD),
         Column("Rows", f"embedgauge_batch_rows{{{matchers}}}"),
         Column("Age", f"time() - embedgauge_last_scored_timestamp_seconds{{{matchers}}}", "s"),
     ]
@@ -124,7 +133,7 @@ def _evidence(part: str, score: str) -> str:
     return f'embedgauge_evidence_{part}{{{_CHOSEN},score="{score}"}}'
 
 
-def _band(score: str) -> timeseries.Panel:
+def _band(score: str, meaning: str, width: int = 6) -> timeseries.Panel:
     latest = f"and on ({_SERIES}) embedgauge:latest_version:info"
     band = {part: f"max({_evidence(part, score)} {latest})" for part in ("low", "expected", "high")}
     grey = _coloured("gray")
@@ -134,9 +143,9 @@ def _band(score: str) -> timeseries.Panel:
     return (
         graph(
             f"{score} (higher is better)",
-            f"{_EVIDENCE[score]}. The band is what the latest version's last batch should score.",
+            f"{meaning}. The band is what the latest version's last batch should score.",
             {_VERSION: one_for_each(["version"], _evidence("observed", score))} | band,
-            width=6,
+            width=width,
         )
         .no_value("No verdict has tested this score")
         .override_by_name("low", settings(edge))
@@ -145,15 +154,67 @@ def _band(score: str) -> timeseries.Panel:
     )
 
 
-def _score(name: str) -> timeseries.Panel:
-    score, legend = SCORES[name], _VERSION + ", {{params}}"
-    mean = f'embedgauge:score:mean1h{{{_CHOSEN},score="{name}"}}'
+def _score(name: str, width: int = 6) -> timeseries.Panel:
+    score, legend = find_score(name), _VERSION + ", {{params}}"
+    named = f'{{{_CHOSEN},score="{name}"}}'
+    last = f"embedgauge_search_score{named}" if score.search else f"embedgauge_{name}{{{_CHOSEN}}}"
     lines = {
-        legend: one_for_each(["version", "params"], f"embedgauge_{name}{{{_CHOSEN}}}"),
-        f"{legend}, hourly mean": one_for_each(["version", "params"], mean),
+        legend: one_for_each(["version", "params"], last),
+        f"{legend}, hourly mean": one_for_each(
+            ["version", "params"], f"embedgauge:score:mean1h{named}"
+        ),
     }
     title = f"{name} ({_DIRECTIONS[score.better]})"
-    return graph(title, f"{score.help}.", lines, width=6).no_value("No batch had this score")
+    return graph(title, f"{score.help}.", lines, width=width).no_value("No batch had this score")
+
+
+def _by_version(metric: str) -> dict[str, str]:
+    return {_VERSION: one_for_each(["version"], f"embedgauge_{metric}{{{_CHOSEN}}}")}
+
+
+def _alarm() -> timeseries.Panel:
+    return (
+        graph(
+            "Evidence of a fall, over all batches (lower is better)",
+            "The alarm starts when this reaches 1, and ends when it is back at 0.",
+            _by_version("alarm_evidence"),
+            width=24,
+        )
+        .min(0)
+        .max(1)
+        .height(5)
+    )
+
+
+def _drift() -> list[Panel]:
+    signals = one_for_each(["version", "signal"], f"embedgauge_drift_z{{{_CHOSEN}}}")
+    return [
+        graph(
+            "Drift signals (near 0 is good)",
+            "How the rows lie among the baseline's, in standard errors from what is expected.",
+            {_VERSION + ", {{signal}}": signals},
+        ),
+        graph(
+            "Drifted batches in a row (lower is better)",
+            "Three raise a warning.",
+            _by_version("drifted_batches"),
+        ),
+        graph(
+            "Repeated vectors (lower is better)",
+            "The share of rows that repeat another's vector. A stuck cache raises it.",
+            _by_version("repeated_share"),
+            unit="percentunit",
+        ),
+    ]
+
+
+def _search() -> list[Panel]:
+    leading, *_ = names = search_panel(results=True)
+    band = _band(leading, find_score(leading).help, width=8)
+    return [
+        band.title(f"{leading} against its baseline (higher is better)"),
+        *(_score(name, width=8) for name in names),
+    ]
 
 
 def _batches() -> list[Panel]:
@@ -200,7 +261,7 @@ def _probes() -> list[Panel]:
             ["probe", "encoder", "dataset"],
             [
                 Column("Run", "embedgauge_probe_success", words=outcome),
-                Column("Set changed", "embedgauge_probe_set_changed", words=_ALARM),
+                Column("Set changed", "embedgauge_probe_set_changed", words=_YES_IS_BAD),
                 Column("Age", "time() - embedgauge_probe_last_run_timestamp_seconds", "s"),
                 Column("Interval", "embedgauge_probe_interval_seconds", "s"),
             ],

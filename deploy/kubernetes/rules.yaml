@@ -13,14 +13,27 @@ spec:
           expr: |
             max without (instance, pod) (last_over_time(embedgauge_last_scored_timestamp_seconds[15m]))
 
-        # 1 for the version that sent an encoder and dataset's last batch. A version that was rolled
-        # back keeps its last verdict for ever, and must not keep its alert.
+        # 1 for the version that sent an encoder and dataset's last batch.
         - record: embedgauge:latest_version:info
           expr: |
             group without () (
               embedgauge:last_scored:timestamp_seconds
               == ignoring (version) group_left ()
               max without (version) (embedgauge:last_scored:timestamp_seconds)
+            )
+
+        # 1 for each version that still sends: the latest, and any other that is not yet overdue by
+        # its own pace. One that was rolled back keeps its last verdict, and must not keep its alert.
+        - record: embedgauge:live_version:info
+          expr: |
+            group without () (
+              embedgauge:latest_version:info
+              or
+              time() - embedgauge:last_scored:timestamp_seconds < 3600
+              or
+              time() - embedgauge:last_scored:timestamp_seconds < clamp_max(
+                1.5 * max without (instance, pod) (last_over_time(embedgauge_batch_interval_seconds[15m])), 26 * 3600
+              )
             )
 
         # Every batch counts, where a gauge shows only the last one before each scrape.
@@ -31,13 +44,50 @@ spec:
             )
             / (sum without (instance, pod) (increase(embedgauge_score_observations_total[1h])) > 0)
 
-        # The next three fire for an hour after a bad batch, even one that no scrape saw, and
-        # beyond that for as long as it stays the last word.
+        # Each of the next four is 1 for an hour after a bad batch, even one that no scrape saw, and
+        # beyond that for as long as it stays the last word of a version that still sends.
+        - record: embedgauge:degraded:info
+          expr: |
+            group without () (
+              time() - max without (instance, pod) (last_over_time(embedgauge_last_degraded_timestamp_seconds[15m])) < 3600
+              or
+              max without (instance, pod) (last_over_time(embedgauge_degraded[15m])) == 1 and embedgauge:live_version:info
+            )
+
+        - record: embedgauge:alarm:info
+          expr: |
+            group without () (
+              time() - max without (instance, pod) (last_over_time(embedgauge_last_alarm_timestamp_seconds[15m])) < 3600
+              or
+              max without (instance, pod) (last_over_time(embedgauge_alarm[15m])) == 1 and embedgauge:live_version:info
+            )
+
+        - record: embedgauge:collapsed:info
+          expr: |
+            group without () (
+              time() - max without (instance, pod) (last_over_time(embedgauge_last_collapsed_timestamp_seconds[15m])) < 3600
+              or
+              max without (instance, pod) (last_over_time(embedgauge_collapsed[15m])) == 1 and embedgauge:live_version:info
+            )
+
+        - record: embedgauge:moved:info
+          expr: |
+            group without () (
+              time() - max without (instance, pod) (last_over_time(embedgauge_last_moved_timestamp_seconds[15m])) < 3600
+              or
+              max without (instance, pod) (last_over_time(embedgauge_moved[15m])) == 1 and embedgauge:live_version:info
+            )
+
+        # Among a busy series' many verdicts some are degraded by chance, so it waits for the alarm.
+        # A collapse is degraded and moved too, but pages only as itself.
         - alert: EmbedgaugeQualityDegraded
           expr: |
-            time() - max without (instance, pod) (last_over_time(embedgauge_last_degraded_timestamp_seconds[15m])) < 3600
-            or
-            max without (instance, pod) (last_over_time(embedgauge_degraded[15m])) == 1 and embedgauge:latest_version:info
+            (
+              embedgauge:alarm:info
+              or
+              embedgauge:degraded:info unless max without (instance, pod) (last_over_time(embedgauge_busy[15m])) == 1
+            )
+            unless embedgauge:collapsed:info
           labels:
             severity: critical
           annotations:
@@ -45,10 +95,7 @@ spec:
             runbook: docs/runbook.md#embedgaugequalitydegraded
 
         - alert: EmbedgaugeCollapsed
-          expr: |
-            time() - max without (instance, pod) (last_over_time(embedgauge_last_collapsed_timestamp_seconds[15m])) < 3600
-            or
-            max without (instance, pod) (last_over_time(embedgauge_collapsed[15m])) == 1 and embedgauge:latest_version:info
+          expr: embedgauge:collapsed:info
           labels:
             severity: critical
           annotations:
@@ -56,15 +103,44 @@ spec:
             runbook: docs/runbook.md#embedgaugecollapsed
 
         - alert: EmbedgaugeSpaceMoved
-          expr: |
-            time() - max without (instance, pod) (last_over_time(embedgauge_last_moved_timestamp_seconds[15m])) < 3600
-            or
-            max without (instance, pod) (last_over_time(embedgauge_moved[15m])) == 1 and embedgauge:latest_version:info
+          expr: embedgauge:moved:info unless embedgauge:collapsed:info
           labels:
             severity: warning
           annotations:
             summary: '{{ printf "%q" $labels.encoder }} no longer fits indexes built from its baseline.'
             runbook: docs/runbook.md#embedgaugespacemoved
+
+        # The maximum, so that one batch within its band does not end it. It is left unsaid while
+        # an alert that says more is firing.
+        - alert: EmbedgaugeDrifted
+          expr: |
+            max without (instance, pod) (max_over_time(embedgauge_drifted_batches[15m])) >= 3
+            and embedgauge:live_version:info
+            unless ignoring (alertname, alertstate, severity)
+            ALERTS{alertname=~"EmbedgaugeQualityDegraded|EmbedgaugeCollapsed|EmbedgaugeSpaceMoved"}
+          labels:
+            severity: warning
+          annotations:
+            summary: 'The vectors of {{ printf "%q" $labels.encoder }} on {{ printf "%q" $labels.dataset }} have changed, for three batches or more.'
+            runbook: docs/runbook.md#embedgaugedrifted
+
+        # After 26 hours without a batch, EmbedgaugeEncoderSilent takes over.
+        - alert: EmbedgaugeNoBaseline
+          expr: |
+            max without (version) (
+              max without (instance, pod) (last_over_time(embedgauge_has_baseline[15m]))
+              and time() - embedgauge:last_scored:timestamp_seconds <= 26 * 3600
+            ) == 0
+            or
+            time() - max without (instance, pod, code) (
+              last_over_time(embedgauge_last_refused_timestamp_seconds{code="no_baseline"}[1h])
+            ) < 3600
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: '{{ printf "%q" $labels.encoder }} has no baseline, so its batches get no verdict.'
+            runbook: docs/runbook.md#embedgaugenobaseline
 
         # Refusals are not stored, so Prometheus must remember them for the whole hour.
         - alert: EmbedgaugeNonFiniteVectors

@@ -12,6 +12,9 @@ tests:
       - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x90}
       - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d"}', values: 0+0x90}
       - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_alarm{encoder="e",version="1",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_drifted_batches{encoder="e",version="1",dataset="d"}', values: 0 1 2 0+0x87}
+      - {series: 'embedgauge_has_baseline{encoder="e",version="1",dataset="d"}', values: 1+0x90}
       - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="ok"}', values: 1+0x90}
       - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="inconclusive"}', values: 0+0x90}
       - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="invalid_option"}', values: 0+60x90}
@@ -33,10 +36,9 @@ tests:
     input_series:
       - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x70}
       - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x70}
-      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d"}', values: 0+0x70}
       - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d"}', values: 0+0x70}
+      - {series: 'embedgauge_busy{encoder="e",version="1",dataset="d"}', values: 0+0x70}
       - {series: 'embedgauge_last_degraded_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
-      - {series: 'embedgauge_last_collapsed_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
       - {series: 'embedgauge_last_moved_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 270+0x65}
     alert_rule_test:
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 4m, exp_alerts: []}
@@ -47,13 +49,6 @@ tests:
             exp_annotations:
               summary: '"e" is worse than its baseline on "d".'
               runbook: docs/runbook.md#embedgaugequalitydegraded
-      - alertname: EmbedgaugeCollapsed
-        eval_time: 5m
-        exp_alerts: &collapsed
-          - exp_labels: {severity: critical, encoder: e, version: "1", dataset: d}
-            exp_annotations:
-              summary: '"e" gives nearly the same vector for every input.'
-              runbook: docs/runbook.md#embedgaugecollapsed
       - alertname: EmbedgaugeSpaceMoved
         eval_time: 5m
         exp_alerts: &moved
@@ -62,34 +57,135 @@ tests:
               summary: '"e" no longer fits indexes built from its baseline.'
               runbook: docs/runbook.md#embedgaugespacemoved
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 64m, exp_alerts: *degraded}
-      - {alertname: EmbedgaugeCollapsed, eval_time: 64m, exp_alerts: *collapsed}
       - {alertname: EmbedgaugeSpaceMoved, eval_time: 64m, exp_alerts: *moved}
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 65m, exp_alerts: []}
-      - {alertname: EmbedgaugeCollapsed, eval_time: 65m, exp_alerts: []}
       - {alertname: EmbedgaugeSpaceMoved, eval_time: 65m, exp_alerts: []}
+
+  - name: a collapse gives one page, also as it ends
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x80}
+      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d"}', values: 0+0x4 1+0x4 0+0x70}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x4 1+0x4 0+0x70}
+      - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d"}', values: 0+0x4 1+0x4 0+0x70}
+      - {series: 'embedgauge_alarm{encoder="e",version="1",dataset="d"}', values: 0+0x4 1+0x4 0+0x70}
+      - {series: 'embedgauge_drifted_batches{encoder="e",version="1",dataset="d"}', values: 0+0x4 1+1x4 0+0x70}
+      - {series: 'embedgauge_last_collapsed_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 300+60x4 540+0x70}
+      - {series: 'embedgauge_last_degraded_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 300+60x4 540+0x70}
+      - {series: 'embedgauge_last_moved_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 300+60x4 540+0x70}
+    alert_rule_test:
+      - {alertname: EmbedgaugeCollapsed, eval_time: 4m, exp_alerts: []}
+      - alertname: EmbedgaugeCollapsed
+        eval_time: 5m
+        exp_alerts: &collapsed
+          - exp_labels: {severity: critical, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: '"e" gives nearly the same vector for every input.'
+              runbook: docs/runbook.md#embedgaugecollapsed
+      - {alertname: EmbedgaugeCollapsed, eval_time: 68m, exp_alerts: *collapsed}
+      - {alertname: EmbedgaugeCollapsed, eval_time: 69m, exp_alerts: []}
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertname!~"EmbedgaugeCollapsed|EmbedgaugeDown"}[80m])
+        eval_time: 80m
+        exp_samples: []
+
+  - name: a busy series pages on its alarm, and not on one degraded batch
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x90}
+      - {series: 'embedgauge_busy{encoder="e",version="1",dataset="d"}', values: 1+0x90}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 0+0x4 1 0+0x84}
+      - {series: 'embedgauge_last_degraded_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x5 300+0x85}
+      - {series: 'embedgauge_alarm{encoder="e",version="1",dataset="d"}', values: 0+0x19 1+0x4 0+0x65}
+      - {series: 'embedgauge_last_alarm_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: _x20 1200+60x4 1440+0x65}
+    alert_rule_test:
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 5m, exp_alerts: []}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 19m, exp_alerts: []}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 20m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 83m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 84m, exp_alerts: []}
 
   - name: a bad last batch outlasts the hour and a move to another pod, but not a rollback
     interval: 1m
     input_series:
       - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d",pod="a"}', values: 30+0x70 stale}
       - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
-      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
       - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d",pod="a"}', values: 1+0x70 stale}
       - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 30+0x30}
       - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
-      - {series: 'embedgauge_collapsed{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
       - {series: 'embedgauge_moved{encoder="e",version="1",dataset="d",pod="b"}', values: _x80 1+0x30}
       - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",dataset="other",pod="b"}', values: _x80 4800+60x30}
       - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",dataset="d",pod="b"}', values: _x80 0+0x19 6000+0x10}
     alert_rule_test:
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 79m, exp_alerts: *degraded}
-      - {alertname: EmbedgaugeCollapsed, eval_time: 79m, exp_alerts: *collapsed}
       - {alertname: EmbedgaugeSpaceMoved, eval_time: 79m, exp_alerts: *moved}
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 81m, exp_alerts: *degraded}
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 99m, exp_alerts: *degraded}
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 100m, exp_alerts: []}
-      - {alertname: EmbedgaugeCollapsed, eval_time: 100m, exp_alerts: []}
       - {alertname: EmbedgaugeSpaceMoved, eval_time: 100m, exp_alerts: []}
+
+  - name: a canary that sends every two hours keeps its alert beside the stable version, until it stops
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="stable",dataset="d"}', values: 0+60x300}
+      - {series: 'embedgauge_degraded{encoder="e",version="stable",dataset="d"}', values: 0+0x300}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+0x119 7200+0x180}
+      - {series: 'embedgauge_batch_interval_seconds{encoder="e",version="1",dataset="d"}', values: 7200+0x300}
+      - {series: 'embedgauge_degraded{encoder="e",version="1",dataset="d"}', values: 1+0x300}
+    alert_rule_test:
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 119m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 299m, exp_alerts: *degraded}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 300m, exp_alerts: []}
+
+  - name: drift warns from its third batch, through a lull, and gives way to a page
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x50}
+      - {series: 'embedgauge_drifted_batches{encoder="e",version="1",dataset="d"}', values: 0 1 2 3 0 1 2 0+0x22 1+1x20}
+      - {series: 'embedgauge_alarm{encoder="e",version="1",dataset="d"}', values: 0+0x39 1+0x10}
+    alert_rule_test:
+      - {alertname: EmbedgaugeDrifted, eval_time: 2m, exp_alerts: []}
+      - alertname: EmbedgaugeDrifted
+        eval_time: 3m
+        exp_alerts: &drifted
+          - exp_labels: {severity: warning, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: 'The vectors of "e" on "d" have changed, for three batches or more.'
+              runbook: docs/runbook.md#embedgaugedrifted
+      - {alertname: EmbedgaugeDrifted, eval_time: 6m, exp_alerts: *drifted}
+      - {alertname: EmbedgaugeDrifted, eval_time: 20m, exp_alerts: []}
+      - {alertname: EmbedgaugeDrifted, eval_time: 39m, exp_alerts: *drifted}
+      - {alertname: EmbedgaugeDrifted, eval_time: 40m, exp_alerts: []}
+      - {alertname: EmbedgaugeQualityDegraded, eval_time: 40m, exp_alerts: *degraded}
+
+  - name: a lost baseline warns once for all versions, and so does a refusal for want of one
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="1",dataset="d"}', values: 0+60x120}
+      - {series: 'embedgauge_has_baseline{encoder="e",version="1",dataset="d"}', values: 1+0x4 0+0x24 1+0x90}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="e",version="2",dataset="d"}', values: 0+0x120}
+      - {series: 'embedgauge_has_baseline{encoder="e",version="2",dataset="d"}', values: 1+0x4 0+0x24 1+0x90}
+      - {series: 'embedgauge_last_scored_timestamp_seconds{encoder="silent",dataset="d"}', values: -100000+0x120}
+      - {series: 'embedgauge_has_baseline{encoder="silent",dataset="d"}', values: 0+0x120}
+      - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="no_baseline"}', values: _x40 2400 stale}
+    alert_rule_test:
+      - {alertname: EmbedgaugeNoBaseline, eval_time: 19m, exp_alerts: []}
+      - alertname: EmbedgaugeNoBaseline
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, encoder: e, dataset: d}
+            exp_annotations:
+              summary: '"e" has no baseline, so its batches get no verdict.'
+              runbook: docs/runbook.md#embedgaugenobaseline
+      - {alertname: EmbedgaugeNoBaseline, eval_time: 30m, exp_alerts: []}
+      - alertname: EmbedgaugeNoBaseline
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning, encoder: e}
+            exp_annotations:
+              summary: '"e" has no baseline, so its batches get no verdict.'
+              runbook: docs/runbook.md#embedgaugenobaseline
+      - {alertname: EmbedgaugeNoBaseline, eval_time: 100m, exp_alerts: []}
 
   - name: a refusal for NaN fires for an hour, though the service restarts and forgets it
     interval: 1m

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from deploy.generate.files import generated_files
+from deploy.generate.__main__ import generated_files
 from tests.support.deploy import dashboards, panels, type_errors
 
 # The known panel types, with their names in @grafana/schema.
