@@ -1,8 +1,8 @@
 """Where long work runs: on which device, who hears of its progress, and who can take a share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
@@ -18,6 +18,11 @@ class Compute:
 
     device: str = "cpu"
     progress: Progress | None = None
+
+    def part(self, start: float, end: float) -> Self:
+        """The same, for a pass that takes the whole's progress from `start` to `end`."""
+        whole = self.progress
+        return replace(self, progress=whole and (lambda done: whole(start + (end - start) * done)))
 
     def count_shares(self, pairs: int) -> int:
         """Into how many shares it pays to cut work on that many pairs of vectors."""

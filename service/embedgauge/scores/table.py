@@ -31,6 +31,7 @@ class Params:
     base_temperature: float = 10.0
     similarity: Similarity = "dot"
     eps: float = 1e-12
+    metric: Metric = "cosine"
 
 
 DEFAULT_PARAMS = Params()
@@ -63,6 +64,10 @@ class Score:
     cutoff: int | None = None
     # Whether each anchor's term lies between 0 and 1.
     share: bool = False
+    # Whether it hangs on each class's outliers, so that its error shrinks with classes, not rows.
+    by_extremes: bool = False
+    # Whether its value, and any change in it, grows with the number of rows.
+    grows_with_rows: bool = False
 
     @property
     def search(self) -> bool:
@@ -93,7 +98,7 @@ _GEOMETRY = ("normalize",)
 _TRIPLET = ("normalize", "k", "margin", "margin_type")
 _PAPER = ("normalize", "temperature", "base_temperature", "similarity")
 _VPCL = (*_PAPER, "eps")
-_SEARCH = ("normalize",)
+_SEARCH = ("normalize", "metric")
 
 _NEGATIVES = Needs.LABELS | Needs.TWO_CLASSES
 _POSITIVES = Needs.LABELS | Needs.TWO_VECTORS_OF_A_CLASS
@@ -102,7 +107,8 @@ _RANKING = _NEGATIVES | Needs.TWO_ROWS_OF_A_CLASS
 # fmt: off
 _TABLE = (
     Score("batch_hard_triplet_loss", "triplet.batch_hard", "lower", _TRIPLET, _NEGATIVES,
-          "Triplet loss of each anchor's farthest positives against its nearest negatives"),
+          "Triplet loss of each anchor's farthest positives against its nearest negatives",
+          by_extremes=True),
     Score("negative_only_triplet_loss", "triplet.negative_only", "lower", _TRIPLET, _NEGATIVES,
           "Triplet loss of each anchor's nearest negatives alone"),
     Score("supervised_vpcl_loss", "contrastive.supervised", "lower", _VPCL, _POSITIVES,
@@ -132,7 +138,8 @@ _TABLE = (
     Score("silhouette", "neighbours.silhouette", "higher", _GEOMETRY, _RANKING,
           "Euclidean silhouette of the classes, from -1 to 1"),
     Score("effective_rank", "geometry.effective_rank", "higher", _GEOMETRY, Needs.NOTHING,
-          "Number of dimensions in real use: exp of the entropy of the singular values"),
+          "Number of dimensions in real use: exp of the entropy of the singular values",
+          grows_with_rows=True),
     Score("uniformity", "geometry.uniformity", "lower", (), Needs.TWO_VECTORS,
           "How evenly the directions cover the sphere; 0 when they are all the same"),
     Score("mean_norm", "geometry.mean_norm", "neither", _GEOMETRY, Needs.NOTHING,
@@ -187,7 +194,7 @@ def find_score(name: str) -> Score:
 
 
 def in_table_order(names: set[str]) -> tuple[str, ...]:
-    """Known names in the table's order, then by cutoff, so that two spellings of a request agree."""
+    """Known names in the table's order, then by cutoff, so that equal requests agree."""
     stems = [score.name.partition("@")[0] for score in _TABLE]
     return tuple(
         sorted(names, key=lambda name: (stems.index(name.partition("@")[0]), len(name), name))
