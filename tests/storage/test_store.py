@@ -3,6 +3,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import textwrap
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -125,7 +126,8 @@ def released(tmp_path):
     """A folder of release 0.1, with three more baselines than it came with."""
     folder = tmp_path / "released"
     folder.mkdir()
-    shutil.copy(ROOT / "tests/data/state-1.sqlite3", folder / "state.sqlite3")
+    with tarfile.open(ROOT / "tests/compat/releases/0.1.0-946c799.tar.xz") as archive:
+        (folder / "state.sqlite3").write_bytes(archive.extractfile("state/state.sqlite3").read())
     with closing(sqlite3.connect(folder / "state.sqlite3")) as connection, connection:
         for name in "abc":
             payload = PAYLOAD * 100 + name.encode()  # More than SQLite holds back in memory.

@@ -104,8 +104,8 @@ class Monitor:
             notices.append(Notice(code="already_recorded", message=message))
         else:
             self._apply(key, result, options.params if fits else None, baseline)
-        if message := self._why_not_exported(key, result, options.params, fits=fits):
-            notices.append(Notice(code="not_exported", message=message))
+        if reason := self._why_not_exported(key, result, options.params, fits=fits):
+            notices.append(Notice(code="not_exported", message=reason))
         result = self._with_alarm(result, key, baseline)
         if error := await self._save([key, *dropped]):
             message = f"a restart would lose this batch's metrics: {error.detail}"
