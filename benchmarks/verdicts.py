@@ -21,6 +21,8 @@ from sklearn.datasets import load_digits
 
 from benchmarks.timing import Table, seconds
 from embedgauge.batch import make_batch
+from embedgauge.engine.compute import CPU
+from embedgauge.verdict.baseline import Baseline
 from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.scoring import score_batch
 from embedgauge.storage.store import Store
@@ -103,8 +105,8 @@ def count_alarms(vectors, labels, cases, trials, seed):
     options = Options(scores=("mean_norm",))
     for _ in range(trials):
         kept, rest = np.split(rng.permutation(len(labels)), [len(labels) // 2])
-        _, payload = build_baseline(make_batch(vectors[kept], labels[kept]), options, JobContext())
-        bench = JobContext(find_baseline=lambda *_, payload=payload: payload)
+        _, payload = build_baseline(make_batch(vectors[kept], labels[kept]), options, CPU)
+        bench = JobContext(find_baseline=lambda *_, kept=Baseline.decode(payload): kept)
         for case in cases:
             verdict = score_batch(case.draw(labels, rest, rng), options, bench).verdict
             alarms[case.name, verdict.status] += 1

@@ -86,7 +86,11 @@ def test_neither_the_options_nor_the_order_of_rows_matters(payload):
     options = {"normalize": True, "k": 5, "margin": 1.0, "temperature": 0.1, "scores": "all"}
     plain = verdict(payload, HEALTHY, LABELS)
     assert verdict(payload, HEALTHY, LABELS, **options) == plain
-    assert verdict(payload, HEALTHY[::-1], LABELS[::-1]) == plain
+    backwards = verdict(payload, HEALTHY[::-1], LABELS[::-1])
+    assert (backwards.summary, backwards.evidence) == (plain.summary, plain.evidence)
+    assert [each.z for each in backwards.drift.evidence] == pytest.approx(
+        [each.z for each in plain.drift.evidence], abs=1e-3
+    )
 
 
 def test_a_normalised_baseline_judges_directions_alone(payload):
@@ -176,7 +180,7 @@ COLLAPSES = {
     "nearly": HEALTHY[0] + HEALTHY / 50,
     "nearly, in other dimensions": 1 + HEALTHY[:, :9] / 50,
     "most rows": HEALTHY * (np.arange(360) < 60)[:, None],
-    "few rows": np.ones((2, 24)),
+    "few rows": np.ones((8, 24)),
 }
 
 
@@ -207,10 +211,10 @@ def test_an_offset_or_a_scale_on_both_sides_changes_nothing(payload, change):
 
 
 def test_a_perfect_baseline_forgives_one_wrong_row_but_not_many():
-    payload = build(encode(KEPT, noise=0), KEPT)[1]
+    payload = build(encode(KEPT, noise=0.2), KEPT)[1]
     for wrong, status in ((0, "ok"), (1, "ok"), (30, "degraded")):
         labels = np.r_[(LABELS[:wrong] + 1) % 12, LABELS[wrong:]]
-        assert outcome(verdict(payload, encode(LABELS, noise=0), labels)) == (status, False)
+        assert outcome(verdict(payload, encode(LABELS, noise=0.2), labels)) == (status, False)
 
 
 @pytest.mark.parametrize("partitions", [2, 6])

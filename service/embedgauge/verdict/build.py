@@ -1,20 +1,32 @@
 """Turning a healthy batch into a baseline: a sample of bounded size, and what it can judge."""
 
 import time
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 
 from embedgauge.batch import Batch
+from embedgauge.batch.labels import MISSING
 from embedgauge.batch.limits import MIB
 from embedgauge.engine.compute import Compute
-from embedgauge.engine.order import Integers
+from embedgauge.engine.copies import Draws, find_draws
+from embedgauge.engine.devices import exact_products
 from embedgauge.errors import InvalidInputError
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
-from embedgauge.verdict.baseline import Baseline
+from embedgauge.verdict.baseline import Baseline, Extent
+from embedgauge.verdict.match import Landmarks, commonest_share, one_row_a_draw
 from embedgauge.verdict.movement import measure_extent
-from embedgauge.verdict.strata import Strata, places, shuffled, shuffled_by_class
+from embedgauge.verdict.sensitivity import Sensitivity
+from embedgauge.verdict.strata import (
+    Integers,
+    Strata,
+    normalized,
+    places,
+    shuffled,
+    shuffled_by_class,
+)
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import BatchShape, Notice
 from embedgauge.wire.verdict import BaselineInfo
@@ -27,15 +39,28 @@ _MOST_BYTES = 48 * MIB
 _TOP_UPS = (256, 64, 16, 8, 4)
 _FEW_ROWS = 100
 _NEAR_CHANCE = 0.55
+_CHECKED_ANCHORS = 1_024
 
 
 def build_baseline(batch: Batch, options: Options, compute: Compute) -> tuple[BaselineInfo, bytes]:
-    """What to tell the user, and what to store. Of the score options only `normalize` counts."""
-    sample, names = _sample(batch)
+    """What to tell the user, and what to store."""
+    info, baseline = make_baseline(batch, options, compute)
+    return info, baseline.encode()
+
+
+def make_baseline(
+    batch: Batch, options: Options, compute: Compute
+) -> tuple[BaselineInfo, Baseline]:
+    """Of the options only `normalize` counts, and the thresholds of `BaselineOptions`."""
+    draws = find_draws(batch, compute)
+    rows = one_row_a_draw(batch, draws)
+    if batch.labels:
+        rows = rows[batch.labels.codes[rows] != MISSING]
+    sample, names = _sample(batch, rows)
     if options.normalize:
-        sample = sample.normalized()
-    accuracy = _check_usable(sample, compute)
-    extent = measure_extent(sample, torch.device(compute.device))
+        sample = Strata(normalized(sample.vectors), sample.counts)
+    accuracy = _check_usable(batch, sample, compute)
+    thresholds = options.model_dump(include=set(asdict(Sensitivity())), exclude_none=True)
     info = BaselineInfo(
         encoder=options.encoder,
         dataset=options.dataset,
@@ -44,17 +69,36 @@ def build_baseline(batch: Batch, options: Options, compute: Compute) -> tuple[Ba
         created=time.time(),
         kept_rows=sample.rows,
         normalize=options.normalize,
-        warnings=_shortcomings(batch, sample, accuracy),
+        warnings=_shortcomings(batch, draws, rows, sample, accuracy),
+        **thresholds,
     )
-    return info, Baseline(sample, names, options.normalize, extent).encode()
+    extent = _extent(sample, torch.device(compute.device))
+    share = commonest_share(draws)
+    return info, Baseline(sample, names, options.normalize, extent, thresholds, share)
 
 
-def _sample(batch: Batch) -> tuple[Strata, list[str] | None]:
-    codes = batch.labels.codes if batch.labels else np.zeros(batch.rows, np.int64)
+def without_copies(baseline: Baseline, device: torch.device) -> Baseline:
+    """A baseline of the first release, which kept them, as it would be built today."""
+    batch = baseline.sample.as_batch() if baseline.names else Batch(baseline.sample.vectors)
+    draws = find_draws(batch)
+    counts = np.bincount(baseline.sample.classes[draws.distinct])
+    vectors = batch.vectors[draws.distinct] if draws.copies else batch.vectors
+    sample = Strata(vectors, counts)
+    extent = _extent(sample, device) if sample.rows > 1 else baseline.extent
+    return replace(baseline, sample=sample, extent=extent, commonest_share=commonest_share(draws))
+
+
+def _extent(sample: Strata, device: torch.device) -> Extent:
+    with exact_products(device):
+        return measure_extent(sample, Landmarks(sample, device))
+
+
+def _sample(batch: Batch, rows: Integers) -> tuple[Strata, list[str] | None]:
+    codes = batch.labels.codes[rows] if batch.labels else np.zeros_like(rows)
     sizes = np.bincount(codes)
     room = max(2, min(_MOST_ROWS, _MOST_BYTES // batch.vectors[0].nbytes))
     counts = _allocate(sizes, room)
-    rows = shuffled_by_class(codes)[places(sizes) < np.repeat(counts, sizes)]
+    rows = rows[shuffled_by_class(codes)[places(sizes) < np.repeat(counts, sizes)]]
     kept = np.flatnonzero(counts)
     names = [batch.labels.names[code] for code in kept.tolist()] if batch.labels else None
     return Strata(batch.vectors[rows], counts[kept]), names
@@ -75,11 +119,13 @@ def _allocate(sizes: Integers, room: int) -> Integers:
     return counts
 
 
-def _check_usable(sample: Strata, compute: Compute) -> float | None:
+def _check_usable(batch: Batch, sample: Strata, compute: Compute) -> float | None:
     """Returns the sample's triplet accuracy, where that is defined."""
     if sample.rows < 2:
-        raise InvalidInputError("one row cannot be a baseline; send a thousand or more")
-    measured = measure(sample.as_batch(), Request(("triplet_accuracy",)), compute)
+        one = "one row" if batch.rows == 1 else "one row, one group or copies of one row"
+        raise InvalidInputError(f"{one} cannot be a baseline; send a thousand rows or more")
+    request = Request(("triplet_accuracy",), anchors=_CHECKED_ANCHORS)
+    measured = measure(sample.as_batch(), request, compute)
     if "collapsed" in measured.warnings:
         raise InvalidInputError(
             "nearly all rows have the same vector, and a collapsed encoder cannot be a baseline; "
@@ -88,13 +134,21 @@ def _check_usable(sample: Strata, compute: Compute) -> float | None:
     return measured.scores["triplet_accuracy"].value
 
 
-def _shortcomings(batch: Batch, sample: Strata, accuracy: float | None) -> list[Notice]:
-    found = {}
+def _shortcomings(
+    batch: Batch, draws: Draws, rows: Integers, sample: Strata, accuracy: float | None
+) -> list[Notice]:
+    found = dict(batch.warnings)
+    if draws.copies:
+        found["repeated_rows"] = (
+            f"{draws.copies:,} of {batch.rows:,} rows are copies or near-copies of another, "
+            "and were left out"
+        )
     paired = sample.counts[sample.counts > 1]
     if batch.labels is None or len(paired) < 2:
         lack = "labels" if batch.labels is None else "two classes of two rows or more"
         found["cannot_judge_quality"] = (
-            f"the baseline has no {lack}, so it can show a move or a collapse, but no other fault"
+            f"the baseline has no {lack}, so it can show drift, a move or a collapse, "
+            "but not a fall in quality"
         )
     elif paired.sum() < _FEW_ROWS:
         found["small_baseline"] = (
@@ -110,9 +164,10 @@ def _shortcomings(batch: Batch, sample: Strata, accuracy: float | None) -> list[
         found["zero_vectors"] = (
             f"{zeros:,} of the baseline's vectors are all zeros, which verdicts will take as normal"
         )
-    if batch.labels and (dropped := len(batch.labels.classes) - len(sample.counts)):
+    classes = len(np.unique(batch.labels.codes[rows])) if batch.labels else 1
+    if dropped := classes - len(sample.counts):
         found["classes_dropped"] = (
-            f"there was no room for the smallest {dropped:,} of {len(batch.labels.classes):,} "
-            "classes, which verdicts will treat as unknown"
+            f"there was no room for the smallest {dropped:,} of {classes:,} "
+            "classes, which verdicts will treat as new"
         )
     return [Notice(code=code, message=message) for code, message in found.items()]

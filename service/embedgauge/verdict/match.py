@@ -1,66 +1,252 @@
-"""Laying a batch beside its baseline: the classes that they share, and a bounded sample of each."""
+"""Laying a batch beside its baseline, class by class and row by row, for the detectors."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 
 from embedgauge.batch import Batch
-from embedgauge.batch.labels import Label
-from embedgauge.engine.order import Integers
+from embedgauge.batch.labels import MISSING, Label
+from embedgauge.engine.copies import Draws
+from embedgauge.engine.devices import upload
+from embedgauge.engine.sorting import sort_rows
 from embedgauge.verdict.baseline import Baseline
-from embedgauge.verdict.strata import MOST_PARTITIONS, Strata, places, shuffled, shuffled_by_class
+from embedgauge.verdict.sensitivity import Sensitivity
+from embedgauge.verdict.strata import (
+    MOST_PARTITIONS,
+    Floats,
+    Integers,
+    Points,
+    Strata,
+    lengths,
+    normalized,
+    places,
+    shuffled,
+    shuffled_by_class,
+)
 
 _MOST_VECTORS = 4_096
-_UNLABELLED_ROWS = 256
 # Large batches are sampled in runs of one class, so that rows keep some of their positives.
 _RUN = 4
-# More of the baseline's rows than this, for each row of the batch, barely narrow the band.
-_BASELINE_FACTOR = 3
-_SMALL_BATCH_BUDGET = 1_536
+# Fewer classes, new in the batch or to spare in the baseline, cannot show how classes vary.
+_FEWEST_NEW_CLASSES = 20
+# So many classes, of so few rows each, are a sample of identities, and strangers are usual.
+_OPEN_SET_CLASSES = 100
+_OPEN_SET_ROWS = 6
+
+NEIGHBOURS = 32
+# A power of two, since a landmark's number takes the place of its distance's lowest bits.
+_LANDMARKS = 1_024
+_BASELINE_PROBES = 2_048
+_PROBES_AT_ONCE = 256
+# In units of the baseline's spread. It keeps the squares within float32.
+_FARTHEST = 1e9
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """Class i of both samples has the batch's label `labels[i]`."""
+    """Class i of `batch` has the label `labels[i]`, and is held to the baseline's `classes[i]`."""
 
     batch: Strata
-    baseline: Strata
+    classes: Integers
     labels: list[Label]
-    # Of the whole batch, the share of rows whose class has two rows or more in the baseline.
-    known_share: float
+    # The first classes are known. Each of the others is new, and a random one stands in for it.
+    known_classes: int
+    # Of the batch's labelled draws, the share whose class is among these.
+    share: float
 
 
-def match_classes(batch: Batch, baseline: Baseline) -> Match | None:
-    """None where no row's class is known to the baseline."""
-    if batch.labels is None or baseline.names is None:
-        return None
-    sizes = baseline.sample.counts
-    code_of = {baseline.names[code]: code for code in np.flatnonzero(sizes > 1).tolist()}
-    codes = np.array([code_of.get(name, -1) for name in batch.labels.names])[batch.labels.codes]
-    known = np.flatnonzero(codes >= 0)
-    if not len(known):
-        return None
-    most = _MOST_VECTORS // min(batch.partitions, MOST_PARTITIONS)
-    rows = known[_sample_runs(codes[known], most)]
-    classes, firsts, counts = np.unique(codes[rows], return_index=True, return_counts=True)
-    factor = max(_BASELINE_FACTOR, _SMALL_BATCH_BUDGET // len(rows))
-    return Match(
-        _as_judged(Strata(batch.vectors[rows], counts), baseline),
-        baseline.sample.first(np.minimum(sizes[classes], factor * counts), classes),
-        [batch.labels.classes[code] for code in batch.labels.codes[rows[firsts]].tolist()],
-        len(known) / batch.rows,
-    )
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Rows with their nearest landmarks, nearest first, in units of the baseline's spread."""
+
+    rows: Integers
+    points: torch.Tensor
+    neighbours: Integers
+    distances: Floats
 
 
-def sample_rows(batch: Batch, baseline: Baseline) -> Strata:
-    """A few rows, whatever their classes."""
-    rows = shuffled(batch.rows)[:_UNLABELLED_ROWS]
-    return _as_judged(Strata(batch.vectors[rows], np.array([len(rows)])), baseline)
+class Landmarks:
+    """Unequal rows, evenly spaced through a baseline and so through its classes."""
+
+    def __init__(self, sample: Strata, device: torch.device) -> None:
+        points, self._device = sample.points, device
+        unequal = np.unique(np.einsum("rd,d->r", points, _weights(points)), return_index=True)[1]
+        probes = _spaced(np.sort(unequal), _BASELINE_PROBES)
+        chosen = _spaced(np.arange(len(probes)), _LANDMARKS)
+        self.classes = sample.classes[probes[chosen]]
+        origin = np.median(points[_spaced(probes, 128)].astype(np.float64), axis=0)
+        spread = np.median(lengths(points[probes] - origin))
+        self.spread = float(np.clip(spread, 1e-44, 1e38))
+        self._origin = upload(origin.astype(np.float32), device)
+        self.points = self._scaled(points[probes[chosen]])
+        self._squares = self.points.square().sum(dim=1)
+
+        many = len(sample.counts) >= _OPEN_SET_CLASSES
+        self.open_set = bool(many and np.median(sample.counts) <= _OPEN_SET_ROWS)
+        kin = sample.classes[probes] if self.open_set else probes
+        # The baseline's own rows, each located without itself, or in an open set without its class.
+        self.own = self.locate(probes, points[probes], kin[:, None] == kin[chosen])
+        self.own_landmarks = chosen
+
+    @classmethod
+    def of(cls, baseline: Baseline, device: torch.device) -> "Landmarks":
+        return cls(baseline.sample, device)
+
+    def locate(self, rows: Integers, points: Points, hidden: Any = None) -> Located:
+        scaled, numbers = self._scaled(points), torch.arange(len(self.points), device=self._device)
+        numbers, parts = numbers.int(), []
+        for start in range(0, len(scaled), _PROBES_AT_ONCE):
+            chunk = scaled[start : start + _PROBES_AT_ONCE]
+            squares = chunk.square().sum(dim=1, keepdim=True) + self._squares
+            squares.addmm_(chunk, self.points.T, alpha=-2).clamp_(min=1e-12)
+            if hidden is not None:
+                mask = upload(hidden[start : start + _PROBES_AT_ONCE], self._device)
+                squares.masked_fill_(mask, _FARTHEST**2)
+            # Positive floats sort as their bits do.
+            keys = squares.view(torch.int32).bitwise_and_(-_LANDMARKS).bitwise_or_(numbers)
+            parts.append(sort_rows(keys)[:, : 2 * NEIGHBOURS].numpy(force=True).copy())
+        nearest = np.concatenate(parts)
+        distances = np.sqrt((nearest & -_LANDMARKS).view(np.float32), dtype=np.float64)
+        return Located(rows, scaled, (nearest % _LANDMARKS).astype(np.int64), distances)
+
+    def _scaled(self, points: Points) -> torch.Tensor:
+        centred = upload(points, self._device) - self._origin
+        return centred.div_(self.spread).clamp_(-_FARTHEST, _FARTHEST)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """What a detector is given. Whatever two of them need is worked out once, on first use."""
+
+    batch: Batch
+    draws: Draws
+    baseline: Baseline
+    sensitivity: Sensitivity
+    device: torch.device
+    # The engine's finding.
+    collapsed: bool = False
+
+    @cached_property
+    def rows(self) -> Integers:
+        """The rows that are judged, which are independent of each other."""
+        return one_row_a_draw(self.batch, self.draws)
+
+    @cached_property
+    def known(self) -> Integers:
+        """Each row's class in the baseline: MISSING without a label there, or with one row."""
+        if self.batch.labels is None or self.baseline.names is None:
+            return np.full(self.batch.rows, MISSING)
+        code_of = self.baseline.prepared(_codes_by_name)
+        codes = [*(code_of.get(name, MISSING) for name in self.batch.labels.names), MISSING]
+        return np.array(codes)[self.batch.labels.codes]
+
+    @cached_property
+    def unknown(self) -> Any:
+        """Whether each row has a label, and one that the baseline's labels lack."""
+        if self.batch.labels is None or self.baseline.names is None:
+            return np.zeros(self.batch.rows, bool)
+        return (self.known == MISSING) & (self.batch.labels.codes != MISSING)
+
+    @cached_property
+    def match(self) -> Match | None:
+        """None where no row's class can be held to one of the baseline's."""
+        labels, sizes = self.batch.labels, self.baseline.sample.counts
+        if labels is None:
+            return None
+        labelled = self.rows[labels.codes[self.rows] != MISSING]
+        codes, new = self.known[labelled], self.unknown[labelled]
+        # Codes from len(sizes) on are those of stand-ins, which so come last.
+        if new.any():
+            stand_ins = _stand_ins(labels.codes[labelled[new]], codes[~new], sizes)
+            codes[new] = np.where(stand_ins == MISSING, MISSING, stand_ins + len(sizes))
+        usable = np.flatnonzero(codes != MISSING)
+        if not len(usable):
+            return None
+        most = _MOST_VECTORS // min(self.batch.partitions, MOST_PARTITIONS)
+        chosen = usable[_sample_runs(codes[usable], most)]
+        classes, firsts, counts = np.unique(codes[chosen], return_index=True, return_counts=True)
+        rows = labelled[chosen]
+        return Match(
+            Strata(self.vectors(rows), counts),
+            classes % len(sizes),
+            [labels.classes[code] for code in labels.codes[rows[firsts]].tolist()],
+            int(np.count_nonzero(classes < len(sizes))),
+            len(usable) / len(labelled),
+        )
+
+    @property
+    def same_shape(self) -> bool:
+        return self.batch.vectors.shape[1:] == self.baseline.sample.vectors.shape[1:]
+
+    @property
+    def landmarks(self) -> Landmarks:
+        return self.baseline.prepared(Landmarks.of, self.device)
+
+    @cached_property
+    def located(self) -> Located:
+        """The judged rows among the baseline's, each vector once. Needs `same_shape`."""
+        rows = self.rows[np.unique(self.draws.same_vector[self.rows], return_index=True)[1]]
+        rows = np.sort(rows[shuffled(len(rows))[: _MOST_VECTORS // self.batch.partitions + 1]])
+        return self.landmarks.locate(rows, self.vectors(rows).reshape(len(rows), -1))
+
+    def vectors(self, rows: Integers) -> Points:
+        """As the baseline keeps its own."""
+        vectors = self.batch.vectors[rows]
+        return normalized(vectors) if self.baseline.normalize else vectors
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a detector answers: fields of the verdict, and a clause for its summary."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    clause: str | None = None
+
+
+def one_row_a_draw(batch: Batch, draws: Draws) -> Integers:
+    """In input order. Of a group it is a random row, and one with a label if any has."""
+    if draws.count == len(draws.distinct):
+        return draws.distinct
+    rows = draws.distinct[shuffled(len(draws.distinct))]
+    if batch.labels:
+        rows = rows[np.argsort(batch.labels.codes[rows] == MISSING, kind="stable")]
+    return np.sort(rows[np.unique(draws.codes[rows], return_index=True)[1]])
+
+
+def commonest_share(draws: Draws) -> float:
+    """The share of the rows that have the commonest vector, beyond what a usual vector has."""
+    counts = np.bincount(draws.same_vector)
+    counts = counts[counts > 0]
+    usual = np.sort(counts)[(len(counts) - 1) // 2] if len(counts) > 1 else 1
+    return float((counts.max() - usual) / counts.sum())
+
+
+def _codes_by_name(baseline: Baseline) -> dict[str, int]:
+    names = baseline.names or []
+    return {name: code for code, name in enumerate(names) if baseline.sample.counts[code] > 1}
+
+
+def _stand_ins(new: Integers, known: Integers, sizes: Integers) -> Integers:
+    """For each row of a new class, a class of the baseline that the batch lacks, or MISSING."""
+    _, codes, counts = np.unique(new, return_inverse=True, return_counts=True)
+    spare = shuffled(len(sizes))
+    spare = spare[(sizes[spare] > 1) & ~np.isin(spare, known)][: len(counts)]
+    found = np.full(len(counts), MISSING)
+    if min(len(spare), np.count_nonzero(counts > 1)) >= _FEWEST_NEW_CLASSES:
+        largest = np.argsort(-counts, kind="stable")[: len(spare)]
+        found[largest] = spare[np.argsort(-sizes[spare], kind="stable")]
+    return found[codes]
 
 
 def _sample_runs(codes: Integers, most: int) -> Integers:
     """At most that many row numbers, class by class."""
     rows = shuffled_by_class(codes)
+    if len(rows) <= most:
+        return rows
     place = places(np.bincount(codes))
     runs = np.cumsum(place % _RUN == 0) - 1
     # The rest of a dominant class waits, so that it cannot crowd out its negatives.
@@ -68,5 +254,10 @@ def _sample_runs(codes: Integers, most: int) -> Integers:
     return rows[np.sort(np.argsort(turn, kind="stable")[:most])]
 
 
-def _as_judged(sample: Strata, baseline: Baseline) -> Strata:
-    return sample.normalized() if baseline.normalize else sample
+def _spaced(rows: Integers, most: int) -> Integers:
+    return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
+
+
+def _weights(points: Points) -> Floats:
+    """Unequal rows have unequal sums under these."""
+    return np.random.default_rng(0).uniform(1, math.e, points.shape[1])

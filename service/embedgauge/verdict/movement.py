@@ -1,21 +1,16 @@
-"""Whether vectors have left a baseline's space, or have collapsed.
-
-All of it is in float64, whose range holds the square of any float32.
-"""
+"""Whether vectors have left a baseline's space, or have collapsed."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from embedgauge.engine.devices import row_chunks, upload
-from embedgauge.engine.order import Floats
-from embedgauge.verdict.baseline import Extent
-from embedgauge.verdict.error_rate import critical_z
-from embedgauge.verdict.strata import Strata, shuffled
-
-Points = NDArray[np.float32]
+from embedgauge.verdict.baseline import Baseline, Extent
+from embedgauge.verdict.match import Case, Finding, Landmarks
+from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY, critical_z
+from embedgauge.verdict.strata import Floats, Integers, Points, Strata, lengths, shuffled
 
 # The least that counts as a move: of class centres, squared and as a share of the total variance or
 # of the variance between them; and of the vectors' length, as a factor.
@@ -26,61 +21,95 @@ _SMALLEST_RESCALE = 1.1
 _COLLAPSED_GAP = 0.1
 # Where more of its own pairs are that close, a healthy batch could look collapsed by chance.
 _MOST_REPEATS = 0.15
-_LANDMARKS = 2048
-_BASELINE_PROBES = 1024
 _BATCH_PROBES = 64
 _GAP_PAIRS = 256
 # The most of an unchanged encoder's rows that may be strays, in any class mix.
 _USUAL_STRAYS = 0.2
+# With fewer rows of known classes, a move is also looked for without labels.
+_ROWS_TO_TRUST_CLASSES = 64
 
 
-def measure_extent(baseline: Strata, device: torch.device) -> Extent:
-    points = baseline.points
-    kin = np.flatnonzero(np.diff(baseline.classes) == 0)
-    gaps = _random_gaps(points)
+def measure_extent(sample: Strata, landmarks: Landmarks) -> Extent:
+    points = sample.points
+    kin = np.flatnonzero(np.diff(sample.classes) == 0)
+    gaps = _gaps(points[shuffled(len(points))[: _GAP_PAIRS + 1]])
     gap = float(np.median(gaps))
     class_gap = float(np.median(_distances(points[kin], points[kin + 1]))) if len(kin) else gap
     repeats_itself = np.mean(gaps <= _COLLAPSED_GAP * class_gap) > _MOST_REPEATS
-    probes = points[shuffled(len(points))[:_BASELINE_PROBES]]
-    nearest = _nearest_landmark(probes, points, device, skip_copies=True)
-    shortest, length, longest = np.quantile(_lengths(points), [0.01, 0.5, 0.99]).tolist()
+    shortest, length, longest = np.quantile(lengths(points), [0.01, 0.5, 0.99]).tolist()
     return Extent(
         class_gap=0.0 if repeats_itself else class_gap,
         gap=gap,
-        reach=float(np.quantile(np.nan_to_num(nearest, posinf=0), 0.99)),
+        reach=float(np.quantile(landmarks.own.distances[:, 0], 0.99)) * landmarks.spread,
         shortest=shortest,
         length=length,
         longest=longest,
     )
 
 
-def has_collapsed(points: Points, extent: Extent) -> bool:
+def detect_collapse(case: Case) -> Finding:
+    """Copies count here: they are what a collapse is made of."""
+    if case.batch.rows < FEWEST_ROWS_FOR_GEOMETRY or not (case.collapsed or _has_shrunk(case)):
+        return Finding()
+    headline = "The encoder has collapsed"
+    fields = {"status": "degraded", "collapsed": True, "headline": headline}
+    fields |= dict.fromkeys(("reason", "remedy", "cause"))
+    return Finding(fields, f"{headline}: its vectors are nearly all alike")
+
+
+def detect_move(case: Case) -> Finding:
+    _, partitions, dimensions = case.baseline.sample.vectors.shape
+    if case.batch.dimensions != dimensions:
+        how = f"the vectors have {case.batch.dimensions:,} dimensions and had {dimensions:,}"
+    elif case.batch.partitions != partitions:
+        how = f"the number of partitions went from {partitions:,} to {case.batch.partitions:,}"
+    elif _has_moved(case):
+        how = "the vectors have left the baseline's space"
+    else:
+        return Finding({"moved": False})
+    clause = f"{how}, so indexes built on the baseline's vectors need rebuilding"
+    return Finding({"moved": True}, clause)
+
+
+def _has_shrunk(case: Case) -> bool:
     """The gaps must shrink against the vectors' length too: scaling down is only a move."""
-    scale = min(1.0, float(np.median(_lengths(points))) / extent.length) if extent.length else 1.0
-    gap = float(np.median(_random_gaps(points)))
-    return gap <= _COLLAPSED_GAP * extent.class_gap * scale and extent.class_gap > 0
+    extent, rows = case.baseline.extent, shuffled(case.batch.rows)[: _GAP_PAIRS // 2]
+    points = case.vectors(rows).reshape(len(rows), -1)
+    scale = min(1.0, float(np.median(lengths(points))) / extent.length) if extent.length else 1.0
+    close = np.mean(_gaps(points) <= _COLLAPSED_GAP * extent.class_gap * scale)
+    # Of the pairs among copies of two or three rows, half can be close by chance.
+    share = 0.5 if len(case.draws.distinct) >= FEWEST_ROWS_FOR_GEOMETRY else 0.8
+    return bool(close >= share and extent.class_gap > 0)
 
 
-def has_strayed(
-    points: Points,
-    baseline: Strata,
-    extent: Extent,
-    tail: float,
-    device: torch.device,
-    *,
-    new_classes: bool,
-) -> bool:
+def _has_moved(case: Case) -> bool:
+    tail, known_rows = case.sensitivity.false_alarm_rate, 0
+    if match := case.match:
+        counts = match.batch.counts[: match.known_classes]
+        known_rows = int(counts.sum())
+        if known_rows >= FEWEST_ROWS_FOR_GEOMETRY:
+            before = case.baseline.prepared(_Centres.of_baseline, case.device)
+            known = Strata(match.batch.vectors[:known_rows], counts)
+            now = _Centres.of(known, case.baseline.sample.points[0], case.device)
+            before, reach = before.take(match.classes[: len(counts)]), critical_z(tail / 2)
+            if _is_rescaled(now, before, reach) or _centres_differ(now, before, reach):
+                return True
+    return known_rows < _ROWS_TO_TRUST_CLASSES and _has_strayed(case, tail)
+
+
+def _has_strayed(case: Case, tail: float) -> bool:
     """Whether most rows lie where the baseline has none, which needs no labels.
 
     Rows of classes that the baseline lacks are allowed to be as far away as another class is.
     """
-    probes = points[shuffled(len(points))[:_BATCH_PROBES]]
-    reach = max(extent.reach, extent.gap * (1 if new_classes else 0.5))
-    lengths = _lengths(probes)
+    extent, located = case.baseline.extent, case.located
+    probes = shuffled(len(located.rows))[:_BATCH_PROBES]
+    reach = max(extent.reach, extent.gap * (1 if case.unknown.any() else 0.5))
+    sizes = lengths(case.vectors(located.rows[probes]).reshape(len(probes), -1))
     strays = (
-        (_nearest_landmark(probes, baseline.points, device) > reach)
-        | (lengths > extent.longest * _SMALLEST_RESCALE)
-        | (lengths < extent.shortest / _SMALLEST_RESCALE)
+        (located.distances[probes, 0] * case.landmarks.spread > reach)
+        | (sizes > extent.longest * _SMALLEST_RESCALE)
+        | (sizes < extent.shortest / _SMALLEST_RESCALE)
     )
     count, size = int(strays.sum()), len(strays)
     chance = sum(
@@ -90,36 +119,62 @@ def has_strayed(
     return count > 0.75 * size and chance < tail
 
 
-def has_shifted(batch: Strata, baseline: Strata, tail: float, device: torch.device) -> bool:
-    """Whether the same classes lie elsewhere. Every class of `baseline` has two rows or more."""
-    reach = critical_z(tail / 2)
-    return _is_rescaled(batch, baseline, reach) or _centres_differ(batch, baseline, reach, device)
+@dataclass(frozen=True, eq=False)
+class _Centres:
+    """For each class, in float64."""
+
+    counts: Integers
+    # The mean, from a common origin, and the rows' summed squared distances from it.
+    means: Floats
+    scatter: Floats
+    # The mean of the rows' lengths, and of the squares of those.
+    length: Floats
+    square: Floats
+
+    @classmethod
+    def of(cls, strata: Strata, origin: Points, device: torch.device) -> "_Centres":
+        points, classes = upload(strata.points, device), upload(strata.classes, device)
+        start, counts = upload(origin, device).double(), strata.counts
+        sums, norms = start.new_zeros(len(counts), len(start)), start.new_empty(2, strata.rows)
+        for rows in row_chunks(points):
+            chunk = points[rows].double()
+            norms[0, rows] = chunk.norm(dim=1)
+            norms[1, rows] = chunk.sub_(start).norm(dim=1)
+            sums.index_add_(0, classes[rows], chunk)
+        means, (sizes, offsets) = sums.numpy(force=True) / counts[:, None], norms.numpy(force=True)
+        scatter = np.maximum(strata.class_sums(offsets**2) - counts * lengths(means) ** 2, 0)
+        length, square = (strata.class_sums(each) / counts for each in (sizes, sizes**2))
+        return cls(counts, means, scatter, length, square)
+
+    @classmethod
+    def of_baseline(cls, baseline: Baseline, device: torch.device) -> "_Centres":
+        return cls.of(baseline.sample, baseline.sample.points[0], device)
+
+    def take(self, classes: Integers) -> "_Centres":
+        return _Centres(*(values[classes] for values in vars(self).values()))
 
 
-def _is_rescaled(batch: Strata, baseline: Strata, reach: float) -> bool:
-    now, before = _lengths(batch.points), _lengths(baseline.points)
-    weights = (batch.counts / baseline.counts)[baseline.classes] / batch.rows
-    usual, found = weights @ before, now.mean()
-    variance = max(weights @ (before - usual) ** 2, now.var())
-    error = math.sqrt(variance * (1 / batch.rows + weights @ weights))
+def _is_rescaled(batch: _Centres, baseline: _Centres, reach: float) -> bool:
+    weights = batch.counts / batch.counts.sum()
+    usual, found = weights @ baseline.length, weights @ batch.length
+    variance = max(weights @ baseline.square - usual**2, weights @ batch.square - found**2, 0)
+    error = math.sqrt(variance * weights**2 @ (1 / batch.counts + 1 / baseline.counts))
     far = max(found, usual) > _SMALLEST_RESCALE * min(found, usual)
     return bool(far and abs(found - usual) > reach * error)
 
 
-def _centres_differ(batch: Strata, baseline: Strata, reach: float, device: torch.device) -> bool:
-    n, m, weights = batch.counts, baseline.counts, batch.counts / batch.rows
-    origin = baseline.points[0]
-    now, now_scatter = _centres(batch, origin, device)
-    before, scatter = _centres(baseline, origin, device)
-    middle = weights @ before
-    now, before, within = now - middle, before - middle, scatter / (m - 1)
+def _centres_differ(batch: _Centres, baseline: _Centres, reach: float) -> bool:
+    """Whether the same classes lie elsewhere. Every class of `baseline` has two rows or more."""
+    n, m, weights = batch.counts, baseline.counts, batch.counts / batch.counts.sum()
+    middle = weights @ baseline.means
+    now, before, within = batch.means - middle, baseline.means - middle, baseline.scatter / (m - 1)
     between = weights @ (before**2).sum(axis=1)
     # Vectors on the wrong rows pull each centre towards the middle, which is no move.
     kept = np.clip(weights @ (now * before).sum(axis=1) / between, 0, 1) if between else 1.0
     shift = weights @ ((now - kept * before) ** 2).sum(axis=1)
 
     # What sampling alone adds to that, from each class; the batch may scatter more.
-    growth = now_scatter.sum() / expected if (expected := (n - 1) @ within) else 1.0
+    growth = batch.scatter.sum() / expected if (expected := (n - 1) @ within) else 1.0
     noises = weights * within * (max(growth, 1) / n + 1 / m)
     noise = noises.sum()
     total = between + weights @ within
@@ -137,46 +192,9 @@ def _centres_differ(batch: Strata, baseline: Strata, reach: float, device: torch
     return bool((1 - below) * root - (1 - above) > reach * math.sqrt(above + below * root**2))
 
 
-def _centres(strata: Strata, origin: Points, device: torch.device) -> tuple[Floats, Floats]:
-    """Each class's mean, from `origin`, and its rows' summed squared distances from that mean."""
-    points, classes = upload(strata.points, device), upload(strata.classes, device)
-    start = upload(origin, device).double()
-    sums = start.new_zeros(len(strata.counts), len(start))
-    squares = start.new_empty(strata.rows)
-    for rows in row_chunks(points):
-        chunk = points[rows].double().sub_(start)
-        sums.index_add_(0, classes[rows], chunk)
-        squares[rows] = chunk.norm(dim=1).square_()
-    means = sums.numpy(force=True) / strata.counts[:, None]
-    scatter = strata.class_sums(squares.numpy(force=True)) - strata.counts * (means**2).sum(axis=1)
-    return means, np.maximum(scatter, 0)
-
-
-def _nearest_landmark(
-    probes: Points, points: Points, device: torch.device, *, skip_copies: bool = False
-) -> Floats:
-    """Landmarks are rows evenly spaced through the baseline, and so through its classes."""
-    landmarks = upload(points[:: -(-len(points) // _LANDMARKS)], device)
-    origin = landmarks[0].double()
-    asked = upload(probes, device).double() - origin
-    parts = [
-        torch.cdist(asked, landmarks[rows].double() - origin) for rows in row_chunks(landmarks)
-    ]
-    distances = torch.cat(parts, dim=1)
-    if skip_copies:
-        distances.masked_fill_(distances <= 1e-6 * asked.norm(dim=1, keepdim=True), torch.inf)
-    return distances.amin(dim=1).numpy(force=True)
-
-
-def _random_gaps(points: Points) -> Floats:
-    rows = shuffled(len(points))[: _GAP_PAIRS + 1]
-    return _distances(points[rows[:-1]], points[rows[1:]])
+def _gaps(points: Points) -> Floats:
+    return _distances(points[:-1], points[1:])
 
 
 def _distances(these: Points, those: Points) -> Floats:
-    return _lengths(np.subtract(these, those, dtype=np.float64))
-
-
-def _lengths(points: Points | Floats) -> Floats:
-    lengths: Floats = np.sqrt(np.einsum("rd,rd->r", points, points, dtype=np.float64))
-    return lengths
+    return lengths(np.subtract(these, those, dtype=np.float64))

@@ -16,16 +16,14 @@ Points = NDArray[np.float32]
 MOST_PARTITIONS = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Strata:
-    """`vectors` is (rows, partitions, dimensions): `counts[0]` rows of class 0, then class 1's."""
+class Classes:
+    """`counts[0]` rows of class 0, then class 1's, and so on."""
 
-    vectors: NDArray[np.float32]
     counts: Integers
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return len(self.vectors)
+        return int(self.counts.sum())
 
     @cached_property
     def classes(self) -> Integers:
@@ -36,34 +34,55 @@ class Strata:
         return np.cumsum(self.counts) - self.counts
 
     @property
-    def points(self) -> NDArray[np.float32]:
-        """Each row as one point, its partitions end to end."""
-        return self.vectors.reshape(self.rows, -1)
+    def anchors(self) -> int:
+        """How many rows share their class with another."""
+        return int(self.counts[self.counts > 1].sum())
 
-    def first(self, counts: Integers, classes: Integers | slice = slice(None)) -> "Strata":
+    def first_rows(self, counts: Integers, classes: Integers | slice = slice(None)) -> Integers:
         """The first `counts` rows of each of `classes`."""
-        rows = np.repeat(self.starts[classes], counts) + places(counts)
-        return Strata(self.vectors[rows], counts)
+        return np.repeat(self.starts[classes], counts) + places(counts)
 
     def class_sums(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self.starts)
 
-    def normalized(self) -> "Strata":
-        lengths = np.sqrt(np.einsum("rpd,rpd->rp", self.vectors, self.vectors, dtype=np.float64))
-        unit = self.vectors / np.where(lengths > 0, lengths, 1)[..., None]
-        return Strata(unit.astype(np.float32), self.counts)
 
-    def dealt(self) -> "Strata":
+@dataclass(frozen=True, eq=False)
+class Strata(Classes):
+    """`vectors` is (rows, partitions, dimensions)."""
+
+    vectors: Points
+    counts: Integers
+
+    @property
+    def points(self) -> Points:
+        """Each row as one point, its partitions end to end."""
+        return self.vectors.reshape(self.rows, -1)
+
+    def first(self, counts: Integers, classes: Integers | slice = slice(None)) -> "Strata":
+        return Strata(self.vectors[self.first_rows(counts, classes)], counts)
+
+    def sample_partitions(self) -> Points:
         """A few of each row's partitions, in turn from a random one, which bounds the cost."""
         partitions = self.vectors.shape[1]
         if partitions == 1:
-            return self
+            return self.vectors
         firsts = np.random.default_rng(1).integers(partitions, size=(self.rows, 1))
         chosen = (firsts + np.arange(min(partitions, MOST_PARTITIONS))) % partitions
-        return Strata(self.vectors[np.arange(self.rows)[:, None], chosen], self.counts)
+        return self.vectors[np.arange(self.rows)[:, None], chosen]
 
     def as_batch(self) -> Batch:
         return Batch(self.vectors, Labels(self.classes, [*range(len(self.counts))]))
+
+
+def lengths(vectors: Points | Floats) -> Floats:
+    """In float64, whose range holds the square of any float32."""
+    found: Floats = np.sqrt(np.einsum("...d,...d->...", vectors, vectors, dtype=np.float64))
+    return found
+
+
+def normalized(vectors: Points) -> Points:
+    sizes = lengths(vectors)
+    return (vectors / np.where(sizes > 0, sizes, 1)[..., None]).astype(np.float32)
 
 
 def places(counts: Integers) -> Integers:
@@ -71,9 +90,9 @@ def places(counts: Integers) -> Integers:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def shuffled(size: int, seed: int = 0) -> Integers:
+def shuffled(size: int) -> Integers:
     """Seeded, so that the same input always gets the same verdict."""
-    return np.random.default_rng(seed).permutation(size)
+    return np.random.default_rng(0).permutation(size)
 
 
 def shuffled_by_class(codes: Integers) -> Integers:

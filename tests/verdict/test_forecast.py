@@ -9,12 +9,12 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import embedgauge
-from embedgauge.verdict.error_rate import ErrorRate
+from embedgauge.verdict.forecast import forecast
+from embedgauge.verdict.sensitivity import ErrorRate
 from embedgauge.verdict.strata import Strata
-from embedgauge.verdict.triplet_forecast import forecast
-from embedgauge.verdict.triplet_ranks import SHORTLIST, nearest_errors, rank_positives
+from embedgauge.verdict.triplets import SHORTLIST, Sample, nearest_errors, rank_positives
 
-CPU = torch.device("cpu")
+CPU, NO_CLASSES = torch.device("cpu"), np.arange(0)
 HARD_INPUTS = {
     "plain": lambda x, classes: x,
     "offset": lambda x, classes: x + 4096,
@@ -55,9 +55,9 @@ def by_loops(sample, mix):
 )
 def test_a_batchs_errors_are_exact(seed, counts, partitions, kind):
     sample = lattice(seed, [2, *counts], partitions, kind)
-    errors = rank_positives(sample, CPU)
+    errors = rank_positives(Sample.of(sample, CPU))
     np.testing.assert_allclose([errors.triplet, errors.shortlist], by_loops(sample, sample.counts))
-    np.testing.assert_array_equal(nearest_errors(sample, CPU), errors.nearest)
+    np.testing.assert_array_equal(nearest_errors(Sample.of(sample, CPU)), errors.nearest)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -69,7 +69,7 @@ def test_a_batchs_errors_are_exact(seed, counts, partitions, kind):
 def test_a_small_baseline_is_reweighted_exactly(seed, sizes, kind):
     counts, mix = np.array(sizes).T
     baseline = lattice(seed, counts, kind=kind)
-    found = [each.class_errors for each in forecast(baseline, mix, CPU)]
+    found = [each.class_errors for each in forecast(Sample.of(baseline, CPU), mix, NO_CLASSES)]
     np.testing.assert_allclose(found, by_loops(baseline, mix), atol=1e-3)
 
 
@@ -81,7 +81,7 @@ def digits(rows):
 
 def test_observed_scores_are_the_engines():
     sample = digits(np.arange(900))
-    errors = rank_positives(sample, CPU)
+    errors = rank_positives(Sample.of(sample, CPU))
     scores = embedgauge.score(sample.vectors, sample.classes, scores="all", device="cpu").scores
     for name, by_class in (
         ("triplet_accuracy", errors.triplet),
@@ -97,26 +97,28 @@ def test_the_forecast_has_the_mean_and_variance_of_repeated_batches(mix):
     for _ in range(500):
         sizes = zip(population.starts, population.counts, mix, strict=True)
         rows = np.concatenate([start + rng.permutation(size)[:n] for start, size, n in sizes])
-        errors = rank_positives(Strata(population.vectors[rows], mix), CPU)
+        errors = rank_positives(Sample.of(Strata(population.vectors[rows], mix), CPU))
         anchors = mix * (mix > 1)
         rates.append(np.nansum([errors.triplet, errors.shortlist] * anchors, 1) / anchors.sum())
     # Groups are dealt in the rows' order, which a stored baseline has shuffled.
     baseline = digits(rng.permutation(1797))
-    for each, seen in zip(forecast(baseline, mix, CPU), np.array(rates).T, strict=True):
-        spread = np.sqrt(each.rate.batch_lump * each.rate.expected)
+    for each, seen in zip(
+        forecast(Sample.of(baseline, CPU), mix, NO_CLASSES), np.array(rates).T, strict=True
+    ):
+        spread = np.sqrt(each.rate.batch_dispersion * each.rate.expected)
         assert each.rate.expected == pytest.approx(seen.mean(), abs=0.3 * spread)
         assert 0.9 < spread / seen.std() < 1.6
 
 
 @pytest.mark.parametrize(("batch", "baseline"), [(5, 3), (12, 10), (40, 60), (130, 300)])
 def test_z_is_that_of_the_exact_test_of_two_poisson_counts(batch, baseline):
-    rate = ErrorRate(baseline / 3000, batch_lump=1 / 1000, baseline_lump=1 / 3000)
+    rate = ErrorRate(baseline / 3000, batch_dispersion=1 / 1000, baseline_dispersion=1 / 3000)
     exact = stats.norm.ppf(stats.beta.cdf(0.25, batch + 0.5, baseline + 0.5))
     assert rate.z(batch / 1000) == pytest.approx(exact, abs=0.03)
 
 
 def test_the_band_is_longer_towards_more_errors():
-    rate = ErrorRate(0.02, batch_lump=0.005, baseline_lump=0.001)
+    rate = ErrorRate(0.02, batch_dispersion=0.005, baseline_dispersion=0.001)
     fewest, most = rate.band(0.025)
     assert [rate.z(fewest), rate.z(most)] == pytest.approx([1.96, -1.96], abs=1e-3)
     assert most - 0.02 > 1.3 * (0.02 - fewest)

@@ -1,0 +1,276 @@
+"""Whether a batch ranks its classes worse than its baseline expects of that size and class mix."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from embedgauge.batch.labels import MISSING, shorten
+from embedgauge.verdict.baseline import Baseline
+from embedgauge.verdict.drift import stuck_share
+from embedgauge.verdict.forecast import forecast
+from embedgauge.verdict.match import Case, Finding, Match
+from embedgauge.verdict.sensitivity import ErrorRate
+from embedgauge.verdict.strata import Classes, Floats, Integers, Strata
+from embedgauge.verdict.triplets import SHORTLIST, Sample, nearest_errors, rank_positives
+from embedgauge.wire.verdict import Cause, Evidence, FallenClass, Status
+
+_FEWEST_ANCHORS = 20
+_KNOWN_SHARE = 0.5
+# A batch that could lose this much triplet accuracy and still pass is not called ok.
+_WIDEST_BAND = 0.15
+_FALLEN_CLASSES = 10
+# More of the baseline's rows than this, for each row of the batch, barely narrow the band.
+_BASELINE_FACTOR = 3
+_SMALL_BATCH_BUDGET = 1_536
+# Precision depends on the batch's size, so its twin in the baseline must have nearly all its rows.
+_TWIN_SHARE = 0.95
+# Two rows are often each other's nearest, and then hit or miss together.
+_ROWS_IN_A_LUMP = 2
+# Below this triplet error a large fault barely moves it, and misses decide too, once they have
+# grown by this part of themselves.
+_NEAR_PERFECT = 0.03
+_MISSES_GROWTH = 0.5
+_PARTITIONS_TO_SEARCH = 32
+_ROWS_A_PARTITION = 512
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The summary is `headline: detail`. An inconclusive one has a remedy, as a clause."""
+
+    status: Status
+    headline: str
+    detail: str
+    remedy: str | None = None
+    evidence: list[Evidence] = field(default_factory=list)
+    judged_rows: int | None = None
+    fallen_classes: list[FallenClass] = field(default_factory=list)
+    cause: Cause | None = None
+
+    @classmethod
+    def unknown(cls, detail: str, remedy: str) -> "Quality":
+        return cls("inconclusive", "Cannot tell", detail, remedy)
+
+    def finding(self) -> Finding:
+        fields = {name: value for name, value in vars(self).items() if name != "detail"}
+        if self.remedy:
+            fields["reason"] = f"{self.detail}; {self.remedy}"
+            fields["remedy"] = f"{self.remedy[0].upper()}{self.remedy[1:]}."
+        return Finding(fields, f"{self.headline}: {self.detail}")
+
+
+def detect_fall(case: Case) -> Finding:
+    match = _usable_match(case)
+    return (match if isinstance(match, Quality) else _weigh(case, match)).finding()
+
+
+def describe(evidence: Evidence) -> str:
+    return (
+        f"{evidence.score.replace('_', ' ')} is {evidence.observed:.3f} where "
+        f"{evidence.expected:.3f} was expected ({evidence.low:.3f} to {evidence.high:.3f})"
+    )
+
+
+def _usable_match(case: Case) -> Match | Quality:
+    """Or else why quality cannot be judged."""
+    baseline = case.baseline
+    if baseline.search is not None:
+        return Quality.unknown(
+            "the baseline is of a search, and the batch is not", "give each its own dataset"
+        )
+    if baseline.names is None:
+        return Quality.unknown("the baseline has no labels", "set one that has")
+    if case.batch.labels is None:
+        return Quality.unknown("the batch has no labels", "send them with the vectors")
+    if (baseline.sample.counts > 1).sum() < 2:
+        return Quality.unknown(
+            "the baseline has no two classes of two rows or more", "set a larger one"
+        )
+    if (match := case.match) is None or match.share < _KNOWN_SHARE:
+        return Quality.unknown(
+            f"{1 - (match.share if match else 0):.0%} of the rows are of classes unknown to the "
+            "baseline, or with one row in it",
+            "check how the labels are spelt, or set a new baseline",
+        )
+    if len(match.labels) < 2:
+        return Quality.unknown(
+            "the batch has only one class that the baseline knows", "send two or more"
+        )
+    if match.batch.anchors < _FEWEST_ANCHORS:
+        rows = "rows" if len(case.rows) == case.batch.rows else "independent rows"
+        return Quality.unknown(
+            f"the batch is too small, with {match.batch.anchors} {rows} that share a known class "
+            "with another",
+            f"send at least {_FEWEST_ANCHORS}, and hundreds to see small faults",
+        )
+    return match
+
+
+def _weigh(case: Case, match: Match) -> Quality:
+    batch, smallest_drop = Sample.of(match.batch, case.device), case.sensitivity.smallest_drop
+    factor = max(_BASELINE_FACTOR, _SMALL_BATCH_BUDGET // batch.rows)
+    counts = np.minimum(case.baseline.sample.counts[match.classes], factor * batch.counts)
+    baseline = case.baseline.prepared(_sample, case.device).first(counts, match.classes)
+    new = np.arange(match.known_classes, len(counts))
+    errors, (triplet, shortlist) = rank_positives(batch), forecast(baseline, batch.counts, new)
+
+    # Each score's error, its forecast, and the least growth of it that counts.
+    scores = {
+        "triplet_accuracy": (_overall(batch, errors.triplet), triplet.rate, smallest_drop),
+        "shortlist_accuracy": (_overall(batch, errors.shortlist), shortlist.rate, smallest_drop),
+    }
+    deciding, near_perfect = set(scores), triplet.rate.expected < _NEAR_PERFECT
+    alike = case.batch.partitions == case.baseline.sample.vectors.shape[1]
+    if alike and (misses := _misses(batch, errors.nearest, baseline, near_perfect=near_perfect)):
+        growth = _MISSES_GROWTH * misses[1].expected * near_perfect
+        scores["precision_at_1"] = (*misses, max(smallest_drop, growth))
+        deciding |= {"precision_at_1"} if near_perfect else set()
+    # The shortlist's fall counts only with the triplets', and is about this many times as large.
+    ratio = shortlist.rate.expected / triplet.rate.expected if triplet.rate.expected else SHORTLIST
+
+    evidence = []
+    for score, (error, rate, drop) in scores.items():
+        fewest, most = rate.band(case.sensitivity.false_alarm_rate / len(deciding))
+        tolerated = rate.expected + drop * (ratio if score == "shortlist_accuracy" else 1)
+        evidence.append(
+            Evidence(
+                score=score,
+                observed=1 - error,
+                expected=1 - rate.expected,
+                low=max(0.0, 1 - max(most, rate.expected + drop)),
+                high=min(1.0, 1 - min(fewest, rate.expected - drop)),
+                z=rate.z(error),
+                baseline_error=rate.baseline_error if score in deciding else None,
+                tolerated_z=min(0.0, rate.z(tolerated)) if score in deciding else None,
+            )
+        )
+    fallen = _fallen(match, 1 - errors.triplet, 1 - triplet.class_errors)
+    found = _conclude(case, match, evidence)
+    return replace(found, evidence=evidence, judged_rows=batch.rows, fallen_classes=fallen)
+
+
+def _conclude(case: Case, match: Match, evidence: list[Evidence]) -> Quality:
+    triplet, smallest_drop = evidence[0], case.sensitivity.smallest_drop
+    below = [
+        each
+        for each in evidence
+        if each.baseline_error is not None
+        and each.observed < each.low
+        and (each.score == "precision_at_1" or triplet.expected - triplet.observed > smallest_drop)
+    ]
+    new = len(match.labels) - match.known_classes
+    note = f", with {new:,} new classes held to the baseline's" if new else ""
+    if below:
+        cause, clause = _find_cause(case, match)
+        detail = f"{describe(below[0])}{note}{clause}"
+        return Quality("degraded", "Worse than the baseline", detail, cause=cause)
+    if triplet.expected - triplet.low > _WIDEST_BAND + smallest_drop:
+        return Quality.unknown(
+            "the batch or its baseline is too small to show even a large fall",
+            "send more rows, of more classes",
+        )
+    standing = "Better than" if triplet.observed > triplet.high else "In line with"
+    return Quality("ok", f"{standing} the baseline", describe(triplet) + note)
+
+
+def _sample(baseline: Baseline, device: torch.device) -> Sample:
+    return Sample.of(baseline.sample, device)
+
+
+def _overall(sample: Classes, by_class: Floats) -> float:
+    return min(1.0, float(np.nansum(by_class * sample.counts)) / sample.anchors)
+
+
+def _misses(
+    batch: Sample, errors: Floats, baseline: Sample, *, near_perfect: bool
+) -> tuple[float, ErrorRate] | None:
+    """Of precision at 1, from a twin of the batch: as many of the baseline's rows of each class."""
+    counts = np.minimum(batch.counts, baseline.counts)
+    if near_perfect and counts.sum() < batch.rows:
+        batch = batch.first(counts)
+        errors = nearest_errors(batch)
+    elif counts.sum() < _TWIN_SHARE * batch.rows:
+        return None
+    twin = baseline.first(counts)
+    by_class = nearest_errors(twin)
+    misses = _overall(twin, by_class)
+    # A hard class misses with all of its rows. One such class is added to what the twin shows.
+    paired = counts[counts > 1]
+    missed, hard = by_class[counts > 1] * paired, min(np.median(paired), 2 * _ROWS_IN_A_LUMP)
+    together = (((missed - misses * paired) ** 2).sum() + hard**2) / (missed.sum() + hard)
+    lump = max(_ROWS_IN_A_LUMP * max(1 - misses, 0.5), together * near_perfect) / twin.anchors
+    return _overall(batch, errors), ErrorRate(misses, lump, lump)
+
+
+def _fallen(match: Match, observed: Floats, expected: Floats) -> list[FallenClass]:
+    counts, new = match.batch.counts, slice(match.known_classes, None)
+    if len(expected[new]):
+        expected[new] = expected[new].mean()
+    # A small class falls far by chance, so each fall is weighed against its noise.
+    falls = np.nan_to_num(expected - observed) * np.sqrt(counts)
+    return [
+        FallenClass(
+            label=shorten(match.labels[code]),
+            rows=counts[code],
+            observed=observed[code],
+            expected=expected[code],
+        )
+        for code in np.argsort(-falls, kind="stable")[:_FALLEN_CLASSES].tolist()
+        if expected[code] - observed[code] > 1e-6
+    ]
+
+
+def _find_cause(case: Case, match: Match) -> tuple[Cause | None, str]:
+    """What the evidence of a fall fits, and the clause that says so."""
+    if not case.same_shape:
+        return None, ""
+    if any(each.observed > each.high for each in stuck_share(case)):
+        return "stuck_vectors", ""
+    if (partition := _worst_partition(case, match)) is not None:
+        return "one_partition", f"; the fall is in partition {partition}, counting from 0"
+    if share := _misplaced_share(case):
+        return "wrong_rows", (
+            f"; about {share:.0%} of the rows look like sound rows of another class, which fits "
+            "wrong labels, or rows paired with the wrong vectors"
+        )
+    return None, ""
+
+
+def _worst_partition(case: Case, match: Match) -> int | None:
+    """The one whose error, on its own, has risen by three times as much as any other's."""
+    if not 1 < case.batch.partitions <= _PARTITIONS_TO_SEARCH:
+        return None
+    counts = np.minimum(match.batch.counts, case.baseline.sample.counts[match.classes])
+    counts = np.minimum(counts, max(2, _ROWS_A_PARTITION // len(counts)))
+    sides = match.batch.first(counts), case.baseline.sample.first(counts, match.classes)
+
+    def error(side: Strata, partition: int) -> float:
+        alone = Sample.of(Strata(side.vectors[:, [partition]], counts), case.device)
+        return _overall(alone, rank_positives(alone).triplet)
+
+    rises = [error(sides[0], each) - error(sides[1], each) for each in range(case.batch.partitions)]
+    second, most = sorted(rises)[-2:]
+    return rises.index(most) if most > max(3 * second, 0.05) else None
+
+
+def _misplaced_share(case: Case) -> float | None:
+    """The rise in rows whose nearest landmarks are all of other classes, if those rows are sound.
+
+    A sound row is as often nearer to its landmark than the median row as not; a damaged one is not.
+    """
+    landmarks, located = case.landmarks, case.located
+    own, labels = landmarks.own, case.known[located.rows]
+    judged = np.isin(labels, landmarks.classes) & (labels != MISSING)
+    if landmarks.open_set or not judged.any():
+        return None
+    usual = np.median(own.distances[:, 0])
+
+    def shares(neighbours: Integers, distances: Floats, classes: Integers) -> Floats:
+        astray = (landmarks.classes[neighbours[:, :3]] != classes[:, None]).all(axis=1)
+        return np.array([astray.mean(), (astray & (distances[:, 0] <= usual)).mean()])
+
+    astray, sound = shares(
+        located.neighbours[judged], located.distances[judged], labels[judged]
+    ) - shares(own.neighbours, own.distances, case.baseline.sample.classes[own.rows])
+    return float(astray) if sound > astray / 4 > 0 and sound * judged.sum() >= 3 else None
