@@ -44,7 +44,8 @@ def test_a_fall_that_verdicts_mostly_miss_holds_the_alarm_until_it_is_over():
 
 def test_one_batch_is_never_enough_and_three_degraded_ones_always_are():
     assert alarms([verdict(-99), verdict(0), verdict(0)]) == [False] * 3
-    assert alarms([verdict(-3.31, baseline_error=1)] * 3) == [False, False, True]
+    for degraded in (verdict(-3.31, baseline_error=1), verdict(0, status="degraded")):
+        assert alarms([degraded] * 3 + [verdict(0)] * 3) == [False, False, True, True, True, False]
 
 
 def test_a_certain_fall_below_the_smallest_drop_is_no_alarm():
@@ -62,4 +63,4 @@ def test_only_a_batch_that_tested_a_score_can_end_its_alarm():
 
 
 def test_a_score_that_decides_nothing_raises_nothing():
-    assert not any(alarms([verdict(-9, baseline_error=None)] * 9))
+    assert not any(alarms([verdict(-9, baseline_error=None, status="ok")] * 9))

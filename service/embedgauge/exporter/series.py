@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from embedgauge.scores.table import SCORES, Params, find_score, search_panel
-from embedgauge.verdict.alarm import Alarm, deciding_evidence, gather, is_raised
+from embedgauge.verdict.alarm import Alarm, gather, is_evidence, is_raised
 from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.result import ScoreResult
@@ -91,9 +91,8 @@ class VerdictState(_State):
         if verdict.labelled:
             update |= {"status": verdict.status, "evidence": verdict.evidence, "judged_at": now}
         # A collapse is kept by the series, where a batch without labels can end it.
-        if verdict.status != "inconclusive" and not verdict.collapsed:
+        if is_evidence(verdict):
             update["degraded"] = verdict.status == "degraded"
-        if deciding_evidence(verdict):
             update["alarm"] = gather(self.alarm, verdict)
             update["gathered_at"] = [*self.gathered_at, now][-_BUSY_BATCHES:]
         if verdict.drifted is not None:
@@ -145,22 +144,28 @@ class Series(_State):
         if now - self.last_scored >= self.interval or now - self.interval_at > _HOUR:
             update |= {"interval": now - self.last_scored, "interval_at": now}
         if verdict:
-            standing = (self.standing or VerdictState()).against(baseline)
+            standing = self._known_standing().against(baseline)
             update["standing"] = standing.after(verdict, now, too_few_rows=too_few_rows)
         if verdict and verdict.labelled:
             count = self.verdicts.get(verdict.status, 0) + 1
             update["verdicts"] = self.verdicts | {verdict.status: count}
         series = self.model_copy(update=update)
         collapsed = series.is_collapsed and _shows_collapse(result)
-        happened = {
-            "collapsed": collapsed,
-            "degraded": verdict
-            and (collapsed if verdict.collapsed else verdict.status == "degraded"),
-            "moved": verdict and verdict.moved,
-            "alarm": verdict and deciding_evidence(verdict) and series.alarm,
-        }
+        happened = {"collapsed": collapsed}
+        if verdict:
+            degraded = verdict.status == "degraded" and (collapsed or not verdict.collapsed)
+            alarm = is_evidence(verdict) and bool(series.alarm)
+            happened |= {"degraded": degraded, "alarm": alarm, "moved": verdict.moved}
         events = self.last_events | {name: now for name in happened if happened[name]}
         return series.model_copy(update={"last_events": events})
+
+    def _known_standing(self) -> VerdictState:
+        """Release 0.1 gave unlabelled batches a status too, which no later one would clear."""
+        standing = self.standing or VerdictState()
+        if standing.status is None or standing.judged_at is not None:
+            return standing
+        status = None if self.batch.classes is None else standing.status
+        return standing.model_copy(update={"status": status, "judged_at": self.last_scored})
 
     def _collapse(self, result: ScoreResult, *, too_few_rows: bool) -> dict[str, object]:
         collapsed = _shows_collapse(result)
