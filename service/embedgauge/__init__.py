@@ -4,39 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from embedgauge.api import compare, score
-    from embedgauge.client import AsyncClient, Client
-    from embedgauge.errors import EmbedgaugeError
-    from embedgauge.wire.comparison import Comparison
-    from embedgauge.wire.result import ScoreResult
+    from embedgauge.public import *  # noqa: F403
 
-__all__ = [
-    "AsyncClient",
-    "Client",
-    "Comparison",
-    "EmbedgaugeError",
-    "ScoreResult",
-    "compare",
-    "score",
-]
-
-# Imported on first use, so that the client and the command line start without torch.
-_HOMES = {
-    "AsyncClient": "client",
-    "Client": "client",
-    "Comparison": "wire.comparison",
-    "EmbedgaugeError": "errors",
-    "ScoreResult": "wire.result",
-    "compare": "api",
-    "score": "api",
-}
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'embedgauge' has no attribute {name!r}")
-    return getattr(import_module(f"embedgauge.{_HOMES[name]}"), name)
+    """The public names load on first use, so that the engine and the losses need no pydantic."""
+    if name in ("score", "compare", "__all__") or name[0].isupper():
+        public = import_module("embedgauge.public")
+        if name == "__all__" or name in public.__all__:
+            return getattr(public, name)
+    raise AttributeError(f"module 'embedgauge' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(__getattr__("__all__"))

@@ -1,16 +1,69 @@
-"""Scoring in this process, with the code that the service's workers run. Keeps no state."""
+"""Scoring in this process, through the operations that the service's workers run."""
 
-from typing import Any
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, Unpack, cast
 
-from embedgauge.batch import choose_vectors, make_batch
-from embedgauge.compare.gate import compare_batches
 from embedgauge.engine.compute import Compute
-from embedgauge.engine.devices import resolve_devices
+from embedgauge.errors import InvalidInputError
 from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.scoring import score_batch
+from embedgauge.jobs.job import BaselineArguments, CompareArguments, Job, Outcome, ScoreArguments
+from embedgauge.jobs.operations import job_of, run_job
+from embedgauge.verdict import baseline as stored
 from embedgauge.wire.comparison import Comparison
-from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import BaselineInfo
+
+
+class Baseline:
+    """A sample of a healthy batch, for `score` to judge later batches against.
+
+    It takes a batch as `score` does, and the options of PUT /baselines, such as `smallest_drop`.
+    """
+
+    info: BaselineInfo
+
+    def __init__(
+        self,
+        vectors: Any = None,
+        labels: Any = None,
+        *,
+        embeddings: Any = None,
+        features: Any = None,
+        ids: Any = None,
+        device: str = "auto",
+        **options: Unpack[BaselineArguments],
+    ) -> None:
+        given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
+        outcome = _run(job_of("baseline", options, vectors=vectors, **given), device)
+        self._hold(cast(BaselineInfo, outcome.reply), cast(bytes, outcome.baseline_payload))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Reads what `save` or `embedgauge baseline export` wrote."""
+        return cls.from_bytes(Path(path).read_bytes())
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the file that `load` and `embedgauge baseline import` read."""
+        Path(path).write_bytes(self.to_bytes())
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        baseline = cls.__new__(cls)
+        baseline._hold(*stored.read_baseline_file(content))
+        return baseline
+
+    def to_bytes(self) -> bytes:
+        return stored.write_baseline_file(self.info, self._payload)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_bytes, (self.to_bytes(),)
+
+    def __repr__(self) -> str:
+        return f"Baseline({self.info.batch}, encoder={self.info.encoder!r})"
+
+    def _hold(self, info: BaselineInfo, payload: bytes) -> None:
+        self.info, self._payload, self._decoded = info, payload, stored.Baseline.decode(payload)
 
 
 def score(
@@ -21,42 +74,47 @@ def score(
     features: Any = None,
     ids: Any = None,
     device: str = "auto",
-    **options: Any,
+    baseline: Baseline | None = None,
+    **options: Unpack[ScoreArguments],
 ) -> ScoreResult:
-    """Scores (N, D) embeddings or (B, K, D) features, given as arrays, tensors or lists.
+    """Scores (N, D) embeddings, (B, K, D) features, or `queries` against a `corpus`.
 
-    The options are those of POST /score, such as `scores="all"`, `k=5` or `explain=True`.
-    `device` is `cpu`, `cuda`, `cuda:1`, or `auto` for the first GPU if there is one.
+    They may be arrays, tensors or lists. The other fields and the options are those of POST /score,
+    such as `groups=sessions`, `scores="all"` or `explain=True`. With a `baseline` the result has a
+    verdict. `device` is `cpu`, `cuda`, `cuda:1`, or `auto` for the first GPU if there is one.
     """
-    checked = Options.parse(options)
-    field, given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features)
-    return score_batch(make_batch(given, labels, ids, field=field), checked, _bench(device))
+    if not isinstance(baseline, Baseline | None):
+        raise InvalidInputError("baseline must be an embedgauge.Baseline; Baseline.load reads one")
+    given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
+    job = job_of("score", options, vectors=vectors, **given)
+    return cast(ScoreResult, _run(job, device, baseline).reply)
 
 
 def compare(
-    current: Any,
-    candidate: Any,
+    current: Any = None,
+    candidate: Any = None,
     labels: Any = None,
     *,
     ids: Any = None,
     candidate_ids: Any = None,
     candidate_labels: Any = None,
     device: str = "auto",
-    **options: Any,
+    **options: Unpack[CompareArguments],
 ) -> Comparison:
     """Gates a candidate encoder's vectors against the current one's, for the same rows.
 
-    Rows are matched by id where both sides have ids, and else by position. The options are those
-    of POST /compare, such as `gate_score="precision_at_1"` or `tolerance=0.02`.
+    Rows are matched by id where both sides have ids, and else by position. The other fields and the
+    options are those of POST /compare, such as `candidate_corpus=new` or `tolerance=0.02`.
     """
-    checked = CompareOptions.parse(options)
-    return compare_batches(
-        make_batch(current, labels, ids, field="current"),
-        make_batch(candidate, candidate_labels, candidate_ids, field="candidate"),
-        checked,
-        _bench(device).compute,
-    )
+    ours = {"current": current, "labels": labels, "ids": ids}
+    theirs = {"candidate_labels": candidate_labels, "candidate_ids": candidate_ids}
+    job = job_of("compare", options, candidate=candidate, **ours, **theirs)
+    return cast(Comparison, _run(job, device).reply)
 
 
-def _bench(device: object) -> JobContext:
-    return JobContext(Compute(resolve_devices(str(device))[0]))
+def _run(job: Job, device: object, baseline: Baseline | None = None) -> Outcome:
+    from embedgauge.engine.devices import resolve_devices
+
+    compute = Compute(resolve_devices(str(device))[0])
+    decoded = baseline._decoded if baseline else None
+    return run_job(job, JobContext(compute, find_baseline=lambda encoder, dataset: decoded))

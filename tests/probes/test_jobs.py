@@ -3,7 +3,7 @@ import asyncio
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.operations import run_job
-from embedgauge.probes.jobs import Jobs
+from embedgauge.probes.probe import Services
 from tests.support.models import tabular_model
 
 
@@ -28,12 +28,12 @@ class OneWorker:
 def test_a_request_never_waits_behind_more_than_one_slice_of_one_probe(tmp_path):
     tabular_model(tmp_path / "toy", "a", partitions=1)
     pool = OneWorker(JobContext(models=ModelRepository(tmp_path)))
-    jobs = Jobs(pool)
+    jobs = Services(pool, None, None, None, 0, None)
     rows = [{"a": number} for number in range(600)]
 
     async def three_probes():
-        return await asyncio.gather(*[jobs.embed("toy", rows) for _ in range(3)])
+        return await asyncio.gather(*[jobs.embed("toy", "inputs", rows) for _ in range(3)])
 
-    for embedding in asyncio.run(three_probes()):
-        assert embedding.vectors[:, 0, 0].tolist() == list(range(600))
+    for vectors, _ in asyncio.run(three_probes()):
+        assert vectors[:, 0, 0].tolist() == list(range(600))
     assert pool.found_present == [0] * 9

@@ -45,10 +45,11 @@ def test_every_route_asks_for_the_token_that_it_should(locked):
             needs.setdefault(tuple(refusals), set()).add(f"{method} {path}")
     assert needs == {
         (): {"get /healthz", "get /readyz"},
-        (401, 401): {"post /score", "post /compare"}
+        (401, 401): {"post /score", "post /compare", "post /refusals"}
         | {"get /baselines", "get /models", "get /probes", "get /metrics"},
         (401, 401, 403): {"put /baselines", "delete /baselines"}
-        | {"delete /series", "delete /probes/reference"},
+        | {"get /baselines/file", "put /baselines/file"}
+            | {"delete /series", "delete /probes/reference"},
     }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import embedgauge
 from embedgauge.batch import make_batch
-from embedgauge.compare.interval import Change
+from embedgauge.gate.interval import Change
 from embedgauge.scores import measure as engine
 from embedgauge.scores.measurement import Request
 

@@ -23,14 +23,19 @@ from embedgauge.errors import (
     UndecodableError,
     WorkerLostError,
 )
-from embedgauge.jobs.job import Job
+from embedgauge.jobs.job import Job, Upload
+from embedgauge.jobs.operations import OPERATIONS
 from embedgauge.workers.config import PoolConfig
-from embedgauge.workers.create import create_pool
+from embedgauge.workers.pool import create_pool
 from tests.support.bodies import as_npz, clusters
 from tests.support.faults import Faults, is_alive, workers_of
 from tests.support.server import PATIENCE
 
 SMALL, LARGE = clusters(1), clusters(2, rows=1500)
+
+
+def job_with(body, kind="score", **query):
+    return Job(kind, Upload("application/x-npz", body), OPERATIONS[kind].options.parse({}, query))
 
 
 class Rig:
@@ -39,13 +44,16 @@ class Rig:
         config = PoolConfig("cpu", workers=2, split_vectors=1000, worker_timeout=8)
         self.pool = create_pool(config, self._find_baseline)
 
-    def _find_baseline(self, encoder, dataset):
+    def _find_baseline(self, encoder, dataset, held):
         if encoder == "bad-disk":
             raise StorageError("the disk failed")
-        return self.baselines.get((encoder, dataset))
+        if (payload := self.baselines.get((encoder, dataset))) is None:
+            return None
+        digest = str(hash(payload))
+        return digest, None if digest in held else payload
 
     def submit(self, arrays=SMALL, kind="score", **query):
-        job = Job(kind, "application/x-npz", bytearray(as_npz(**arrays)), query)
+        job = job_with(bytearray(as_npz(**arrays)), kind, **query)
         return asyncio.create_task(self.pool.run(job))
 
     async def hold(self, version="hold"):
@@ -147,7 +155,7 @@ async def test_a_bug_is_logged_without_the_users_data(rig, caplog):
 
 @on_the_loop
 async def test_the_front_makes_no_copy_of_a_body(rig):
-    job = Job("score", "application/x-npz", bytearray(64 << 20), {})
+    job = job_with(bytearray(64 << 20))
     tracemalloc.start()
     try:
         with pytest.raises(UndecodableError):
@@ -165,7 +173,7 @@ async def test_a_body_is_freed_without_the_garbage_collector(rig, end):
 
     async def run(body):
         with suppress(EmbedgaugeError, asyncio.CancelledError):
-            await rig.pool.run(Job("score", "application/x-npz", body, {"version": "hold"}))
+            await rig.pool.run(job_with(body, version="hold"))
 
     gc.disable()
     try:
@@ -289,7 +297,7 @@ async def test_workers_that_died_idle_fail_no_job(rig):
         (slot,) = await until(lambda: [s for s in rig.pool._roster.slots if s.status().busy])
         doomed = slot.worker
         doomed._link.kill()
-        await until(lambda doomed=doomed: doomed.fate)
+        await until(lambda doomed=doomed: doomed.exit_reason)
     assert_right(await job, SMALL)
 
 

@@ -1,89 +1,207 @@
-"""Where a command's work is done: in this process, or by a service."""
+"""Where a command's jobs are run: in this process, or by a service."""
 
 import argparse
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
 
-from embedgauge.batch import Batch
 from embedgauge.batch.limits import Limits
 from embedgauge.cli.flags import flag_of, given_flags
 from embedgauge.cli.progress import Advance
-from embedgauge.errors import InvalidOptionError
+from embedgauge.encoders.repository import ModelRepository
+from embedgauge.engine.compute import Compute
+from embedgauge.errors import (
+    ConfigError,
+    EmbedgaugeError,
+    InvalidOptionError,
+    NonFiniteError,
+    unknown_name,
+)
 from embedgauge.files.inputs import Inputs
+from embedgauge.jobs.context import BaselineCache, JobContext
+from embedgauge.jobs.job import AnyBatch, Fields, Job, Outcome
+from embedgauge.jobs.operations import run_job
 from embedgauge.server.settings import Settings, variable_of
+from embedgauge.verdict.baseline import write_baseline_file
 from embedgauge.wire.comparison import Comparison
-from embedgauge.wire.options import CompareOptions, Options
+from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import BaselineInfo
 
-_LOCAL_FLAGS = ("state", "models", "false_alarm_rate", "smallest_drop")
-_SHARED_SETTINGS = (*_LOCAL_FLAGS, *Limits.__dataclass_fields__)
+if TYPE_CHECKING:
+    from embedgauge.client import Client
+    from embedgauge.storage.store import Store
+
+_LOCAL_FLAGS = ("state", "models")
+# Also options of a baseline, so only `score` takes them as settings.
+_SENSITIVITY = ("false_alarm_rate", "smallest_drop")
+_SHARED_SETTINGS = (*_LOCAL_FLAGS, *_SENSITIVITY, *Limits.__dataclass_fields__)
+
+# Vectors, a model's inputs, or a job's fields by name.
+Rows = AnyBatch | Inputs | Fields
 
 
 @dataclass(frozen=True)
 class Scored:
     result: ScoreResult
     # None where the vectors were made, and stayed, in a service.
-    batch: Batch | None
+    batch: AnyBatch | None
 
 
-class Backend(Protocol):
-    """`Inputs` go through the model that the command names."""
-
+@dataclass
+class Backend(ABC):
     limits: Limits
+    # The command's `--model`, which all inputs go through.
+    model: str | None
 
+    def _submit(self, operation: str, rows: Rows, options: Options, advance: Advance) -> Outcome:
+        if isinstance(rows, Inputs):
+            rows = {name: getattr(rows, name) for name in ("inputs", "labels", "ids", "groups")}
+        data = {"vectors": rows} if isinstance(rows, AnyBatch) else {**rows, "model": self.model}
+        return self._run(Job(operation, data, options), advance)
+
+    def score(self, rows: Rows, options: Options, advance: Advance) -> Scored:
+        outcome = self._submit("score", rows, options, advance)
+        batch = outcome.batch or (rows if isinstance(rows, AnyBatch) else None)
+        return Scored(cast(ScoreResult, outcome.reply), batch)
+
+    def compare(
+        self, current: AnyBatch, candidate: AnyBatch, options: CompareOptions, advance: Advance
+    ) -> Comparison:
+        job = Job("compare", {"current": current, "candidate": candidate}, options)
+        return cast(Comparison, self._run(job, advance).reply)
+
+    def set_baseline(self, rows: Rows, options: BaselineOptions, advance: Advance) -> BaselineInfo:
+        return cast(BaselineInfo, self._submit("baseline", rows, options, advance).reply)
+
+    def import_baseline(self, content: bytes, options: Options) -> BaselineInfo:
+        job = Job("import", {"file": content}, options)
+        return cast(BaselineInfo, self._run(job, lambda _: None).reply)
+
+    @abstractmethod
+    def _run(self, job: Job, advance: Advance) -> Outcome: ...
+
+    @abstractmethod
     def model_columns(self) -> list[str] | None:
         """The columns that the model reads, or None if it reads text."""
 
-    def score(self, rows: Batch | Inputs, options: Options, advance: Advance) -> Scored: ...
-
+    @abstractmethod
     def record_non_finite(self, options: Options) -> None:
         """Says that this encoder's file was refused for NaN, for whoever alerts on that."""
 
-    def compare(
-        self, current: Batch, candidate: Batch, options: CompareOptions, advance: Advance
-    ) -> Comparison: ...
-
-    def set_baseline(
-        self, rows: Batch | Inputs, options: Options, advance: Advance
-    ) -> BaselineInfo: ...
-
+    @abstractmethod
     def baselines(self) -> list[BaselineInfo]: ...
 
+    @abstractmethod
+    def export_baseline(self, encoder: str, dataset: str) -> bytes: ...
+
+    @abstractmethod
     def delete_baseline(self, encoder: str, dataset: str) -> None: ...
 
 
-def settings_of(arguments: argparse.Namespace) -> Settings:
+class _Local(Backend):
+    """torch loads only once there is something to measure."""
+
+    def __init__(self, settings: Settings, model: str | None, store: "Store", device: str) -> None:
+        super().__init__(settings.limits, model)
+        self._store, self._device = store, device
+        self._baselines = BaselineCache(store.fetch_baseline)
+        models = ModelRepository(None if model is None else settings.models)
+        self._context = JobContext(sensitivity=settings.sensitivity, models=models)
+
+    def _run(self, job: Job, advance: Advance) -> Outcome:
+        from embedgauge.engine.devices import resolve_devices
+
+        compute = Compute(resolve_devices(self._device)[0], advance)
+        context = replace(self._context, compute=compute, limits=self.limits)
+        if "encoder" in job.options.model_fields_set or job.options.require_baseline:
+            context = replace(context, find_baseline=self._baselines.find)
+        outcome = run_job(job, context)
+        if outcome.baseline_payload:
+            self._store.put_baseline(cast(BaselineInfo, outcome.reply), outcome.baseline_payload)
+        return outcome
+
+    def model_columns(self) -> list[str] | None:
+        return self._context.models.describe(self.model).columns
+
+    def record_non_finite(self, options: Options) -> None:
+        """This process has no metrics."""
+
+    def baselines(self) -> list[BaselineInfo]:
+        return self._store.list_baselines()
+
+    def export_baseline(self, encoder: str, dataset: str) -> bytes:
+        return write_baseline_file(*self._store.export_baseline(encoder, dataset))
+
+    def delete_baseline(self, encoder: str, dataset: str) -> None:
+        self._store.delete_baseline(encoder, dataset)
+
+
+@dataclass
+class _Remote(Backend):
+    client: "Client"
+
+    def _run(self, job: Job, advance: Advance) -> Outcome:
+        from embedgauge.client.calls import submit
+
+        return Outcome(self.client.send(submit(job)), job.options)
+
+    def model_columns(self) -> list[str] | None:
+        offered = self.client.models()
+        for broken in offered.broken:
+            if broken.name == self.model:
+                raise ConfigError(broken.detail)
+        columns = {model.name: model.columns for model in offered.models}
+        if self.model not in columns:
+            raise InvalidOptionError(unknown_name("model", str(self.model), columns))
+        return columns[self.model]
+
+    def record_non_finite(self, options: Options) -> None:
+        from embedgauge.client.calls import refuse
+
+        with suppress(EmbedgaugeError):
+            self.client.send(refuse(NonFiniteError(""), options.encoder))
+
+    def baselines(self) -> list[BaselineInfo]:
+        return self.client.baselines()
+
+    def export_baseline(self, encoder: str, dataset: str) -> bytes:
+        return self.client.export_baseline(encoder, dataset).to_bytes()
+
+    def delete_baseline(self, encoder: str, dataset: str) -> None:
+        self.client.delete_baseline(encoder, dataset)
+
+
+def settings_of(arguments: argparse.Namespace, flags: tuple[str, ...] = _LOCAL_FLAGS) -> Settings:
     """The variables that set a service's limits and folders hold for this process too."""
     variables = {name: os.environ.get(name, "") for name in map(variable_of, _SHARED_SETTINGS)}
-    return Settings.load(given_flags(arguments, _LOCAL_FLAGS), variables)
+    return Settings.load(given_flags(arguments, flags), variables)
 
 
 @contextmanager
 def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Iterator[Backend]:
-    settings = settings_of(arguments)
+    flags = _LOCAL_FLAGS if admin else (*_LOCAL_FLAGS, *_SENSITIVITY)
+    settings = settings_of(arguments, flags)
     model = getattr(arguments, "model", None)
     if model is None and getattr(arguments, "input_column", None):
         raise InvalidOptionError("--input-column needs --model, to make the vectors")
     if arguments.url is None:
-        from embedgauge.cli.local import LocalBackend
         from embedgauge.storage.store import Store
 
         if model is not None and settings.models is None:
             raise InvalidOptionError("--model needs --models DIR, or the --url of a service")
         with Store(settings.state) as store:
-            yield LocalBackend(settings, store, getattr(arguments, "device", None) or "auto", model)
+            yield _Local(settings, model, store, getattr(arguments, "device", None) or "auto")
         return
 
-    from embedgauge.cli.remote import RemoteBackend
     from embedgauge.client import Client
 
-    for name in given_flags(arguments, (*_LOCAL_FLAGS, "device")):
+    for name in given_flags(arguments, (*flags, "device")):
         raise InvalidOptionError(f"{flag_of(name)} cannot go with --url: the service has its own")
     tokens = [os.environ.get(name) for name in ("EMBEDGAUGE_TOKEN", "EMBEDGAUGE_ADMIN_TOKEN")]
     token = next(filter(None, reversed(tokens) if admin else tokens), None)
     with Client(arguments.url, token=token) as client:
-        yield RemoteBackend(client, settings.limits, model)
+        yield _Remote(settings.limits, model, client)

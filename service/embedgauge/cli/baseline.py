@@ -7,9 +7,19 @@ from pathlib import Path
 from embedgauge.cli import flags
 from embedgauge.cli.status import ERROR, FINE, print_error
 from embedgauge.errors import InvalidInputError
-from embedgauge.wire.options import Options
+from embedgauge.wire.options import BaselineOptions, Options
 
 _OWNER = ("encoder", "dataset")
+_SHOWN = (
+    *_OWNER,
+    "version",
+    "normalize",
+    "metric",
+    "ignore_labels",
+    "vector_encoding",
+    "false_alarm_rate",
+    "smallest_drop",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting.add_argument("file", type=Path, metavar="FILE", help="A healthy batch, with labels")
     setting.add_argument("--by", metavar="COLUMN", help="Set one baseline for each value's rows")
     flags.add_json_flag(setting)
-    flags.add_option_flags(setting, Options, (*_OWNER, "version"))
+    flags.add_option_flags(setting, BaselineOptions, _SHOWN)
     flags.add_layout_flags(setting)
     flags.add_model_flags(setting)
     flags.add_place_flags(setting)
@@ -53,7 +63,7 @@ def _set(arguments: argparse.Namespace) -> int:
     from embedgauge.cli.slicing import cut_slices, open_source
     from embedgauge.report import wording
 
-    options, status = flags.options_of(arguments, Options), FINE
+    options, status = flags.options_of(arguments, BaselineOptions), FINE
     with (
         open_backend(arguments, admin=True) as backend,
         progress_bar("Setting the baseline") as bar,

@@ -8,7 +8,7 @@ import numpy as np
 from embedgauge.batch import Batch, make_batch
 from embedgauge.cli import flags
 from embedgauge.cli.status import FINE
-from embedgauge.wire.options import Options
+from embedgauge.wire.options import BaselineOptions, Options
 
 _ENCODER = "embedgauge-demo"
 _DIMENSIONS = 64
@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="embedgauge-") as state:
         arguments.state = None if arguments.url else state
         with open_backend(arguments, admin=True) as backend:
-            info = backend.set_baseline(_encode(1500, seed=0), _options("v1"), lambda _: None)
+            options = BaselineOptions(encoder=_ENCODER, version="v1")
+            info = backend.set_baseline(_encode(1500, seed=0), options, lambda _: None)
             heading("1. The baseline: generated vectors of a healthy encoder", shape(info.batch))
             healthy = backend.score(_encode(512, seed=1), _options("v1"), lambda _: None).result
             show_result("2. New rows from the same encoder", healthy, named=True)

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from embedgauge import __version__
 from embedgauge.cli.status import CLOSED_PIPE, ERROR, INTERRUPTED, describe, print_error
 from embedgauge.errors import unknown_name
 
@@ -104,9 +105,7 @@ def _answer_without_command(argv: list[str]) -> NoReturn:
     if argv and not argv[0].startswith("-"):
         parser.error(unknown_name("command", argv[0], COMMANDS))
     if parser.parse_args(argv[:1]).version:
-        from importlib.metadata import version
-
-        print(f"embedgauge {version('embedgauge')}")
+        print(f"embedgauge {__version__}")
         parser.exit()
     parser.print_help(sys.stderr)
     parser.exit(ERROR)

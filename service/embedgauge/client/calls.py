@@ -3,16 +3,28 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, Unpack
 
-from embedgauge.batch import Batch, choose_vectors, make_batch
+import numpy as np
+
+from embedgauge.api import Baseline
 from embedgauge.batch.limits import Limits
-from embedgauge.errors import InvalidInputError, NonFiniteError
+from embedgauge.errors import NonFiniteError
+from embedgauge.jobs.data import read_batch, read_candidate
+from embedgauge.jobs.job import (
+    BaselineArguments,
+    CompareArguments,
+    Fields,
+    Job,
+    ScoreArguments,
+    Upload,
+)
+from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS, job_of
 from embedgauge.wire.comparison import Comparison
-from embedgauge.wire.encode import Body, inputs_body, vectors_body
+from embedgauge.wire.encode import Body, fields_body, query_of, vectors_body
 from embedgauge.wire.models import ModelList
-from embedgauge.wire.options import CompareOptions, Options
 from embedgauge.wire.probes import ProbeInfo, ProbeList
+from embedgauge.wire.reply import Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
@@ -20,8 +32,13 @@ from embedgauge.wire.verdict import BaselineInfo
 T = TypeVar("T")
 
 # The service applies its own, which its operator may have raised.
-_NO_LIMITS = Limits(max_vectors=sys.maxsize, max_dimensions=sys.maxsize)
-_ONE_NAN = Body("application/json", b'{"embeddings": [[null]]}')
+_NO_LIMITS = Limits(max_body_bytes=sys.maxsize, max_vectors=sys.maxsize, max_dimensions=sys.maxsize)
+_ROUTES = {
+    "score": ("POST", "score"),
+    "compare": ("POST", "compare"),
+    "baseline": ("PUT", "baselines"),
+    "import": ("PUT", "baselines/file"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,8 +50,6 @@ class Call(Generic[T]):
     body: Body | None = None
     # For a health check: the answer, at once, when the service is not there or not ready.
     when_down: T | None = None
-    # Raised in place of the service's refusal of a stand-in body.
-    refusal: NonFiniteError | None = None
 
 
 def score(
@@ -46,13 +61,11 @@ def score(
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
-    **options: Any,
+    **options: Unpack[ScoreArguments],
 ) -> Call[ScoreResult]:
-    """Scores `vectors`, or `inputs` through one of the service's models."""
-    given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features, inputs=inputs)
-    body, refusal = _batch_body(*given, labels, ids, model)
-    query = _query(Options, options)
-    return Call("POST", "score", ScoreResult.model_validate_json, query, body, refusal=refusal)
+    """Scores `vectors`, `queries` against a `corpus`, or `inputs` through a service's model."""
+    given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
+    return submit(job_of("score", options, vectors=vectors, model=model, inputs=inputs, **given))
 
 
 def set_baseline(
@@ -64,13 +77,26 @@ def set_baseline(
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
-    **options: Any,
+    **options: Unpack[BaselineArguments],
 ) -> Call[BaselineInfo]:
     """Makes a batch, given as for `score`, the baseline of its encoder and dataset."""
-    given = choose_vectors(vectors=vectors, embeddings=embeddings, features=features, inputs=inputs)
-    body, refusal = _batch_body(*given, labels, ids, model)
-    query = _query(Options, options)
-    return Call("PUT", "baselines", BaselineInfo.model_validate_json, query, body, refusal=refusal)
+    given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
+    return submit(job_of("baseline", options, vectors=vectors, model=model, inputs=inputs, **given))
+
+
+def import_baseline(
+    baseline: Baseline, *, encoder: str | None = None, dataset: str | None = None
+) -> Call[BaselineInfo]:
+    """Stores a baseline, for its own encoder and dataset unless others are given."""
+    return submit(
+        job_of("import", _given(encoder=encoder, dataset=dataset), file=baseline.to_bytes())
+    )
+
+
+def export_baseline(encoder: str = "default", dataset: str = "default") -> Call[Baseline]:
+    """Takes the admin token. Raises NotFoundError where there is none."""
+    query = {"encoder": encoder, "dataset": dataset}
+    return Call("GET", "baselines/file", Baseline.from_bytes, query)
 
 
 def baselines() -> Call[list[BaselineInfo]]:
@@ -84,22 +110,19 @@ def delete_baseline(encoder: str = "default", dataset: str = "default") -> Call[
 
 
 def compare(
-    current: Any,
-    candidate: Any,
+    current: Any = None,
+    candidate: Any = None,
     labels: Any = None,
     *,
     ids: Any = None,
     candidate_ids: Any = None,
     candidate_labels: Any = None,
-    **options: Any,
+    **options: Unpack[CompareArguments],
 ) -> Call[Comparison]:
     """Gates a candidate encoder's vectors against the current one's, for the same rows."""
-    query = _query(CompareOptions, options)
-    body = vectors_body(
-        _read_batch(current, labels, ids, "current"),
-        _read_batch(candidate, candidate_labels, candidate_ids, "candidate"),
-    )
-    return Call("POST", "compare", Comparison.model_validate_json, query, body)
+    ours = {"current": current, "labels": labels, "ids": ids}
+    theirs = {"candidate_labels": candidate_labels, "candidate_ids": candidate_ids}
+    return submit(job_of("compare", options, candidate=candidate, **ours, **theirs))
 
 
 def models() -> Call[ModelList]:
@@ -121,9 +144,9 @@ def delete_series(
     encoder: str, *, version: str | None = None, dataset: str | None = None
 ) -> Call[None]:
     """Removes a retired encoder's metrics: all of them, or one version's or dataset's."""
-    given = {"encoder": encoder, "version": version, "dataset": dataset}
-    query = {name: value for name, value in given.items() if value is not None}
-    return Call("DELETE", "series", _nothing, query)
+    return Call(
+        "DELETE", "series", _nothing, _given(encoder=encoder, version=version, dataset=dataset)
+    )
 
 
 def metrics() -> Call[str]:
@@ -141,37 +164,52 @@ def ready() -> Call[bool]:
     return Call("GET", "readyz", _is_ok, when_down=False)
 
 
-def _batch_body(
-    name: str, source: Any, labels: Any, ids: Any, model: str | None
-) -> tuple[Body, NonFiniteError | None]:
-    if (model is None) == (name == "inputs"):
-        raise InvalidInputError("model and inputs go together, in place of vectors")
-    if model is not None:
-        return inputs_body(model, source, labels, ids), None
+def submit(job: Job) -> Call[Any]:
+    """Any of the evaluations. Its data is checked here first, so that a fault costs no upload."""
+    assert not isinstance(job.data, Upload)
     try:
-        return vectors_body(_read_batch(source, labels, ids, name)), None
+        body, noticed = _body_of(job, job.data)
     except NonFiniteError as error:
-        # The service alerts on an encoder that emits NaN, so it must hear of this one.
-        return _ONE_NAN, error
+        if job.operation == "compare":
+            raise
+        return refuse(error, job.options.encoder)
+
+    def read(content: bytes) -> Reply:
+        reply = OPERATIONS[job.operation].reply.model_validate_json(content)
+        said = {notice.code for notice in dict(reply)["warnings"]}
+        unsaid = [Notice(code=code, message=noticed[code]) for code in noticed if code not in said]
+        return with_notices(reply, unsaid)
+
+    return Call(*_ROUTES[job.operation], read, query_of(job.options), body)
 
 
-def _read_batch(vectors: Any, labels: Any, ids: Any, field: str) -> Batch:
-    if not isinstance(vectors, Batch):
-        return make_batch(vectors, labels, ids, field=field, limits=_NO_LIMITS)
-    if labels is not None or ids is not None:
-        raise InvalidInputError(f"{field} is a Batch, which holds its own labels and ids")
-    return vectors
+def refuse(error: NonFiniteError, encoder: str) -> Call[NoReturn]:
+    """Raises `error` once the service has heard of it, as it alerts on an encoder's NaN."""
+
+    def read(content: bytes) -> NoReturn:
+        raise error
+
+    return Call("POST", "refusals", read, {"encoder": encoder, "code": error.code})
 
 
-def _query(kind: type[Options], options: Mapping[str, Any]) -> dict[str, str]:
-    checked = kind.parse(options).model_dump(exclude_unset=True, exclude_none=True)
-    return {name: _as_text(value) for name, value in checked.items()}
+def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str]]:
+    """With the warnings of reading, since the service sees only the decoded vectors."""
+    if "file" in data:
+        return Body(FILE_TYPE, data["file"]), {}
+    batch = read_batch(data, job.options, _NO_LIMITS, _leave_to_the_service)
+    if data.get("model") is not None:
+        return fields_body(data, job.options.ignore_labels), {}
+    if job.operation != "compare":
+        return vectors_body(batch), batch.warnings
+    return vectors_body(batch, read_candidate(data, batch, job.options, _NO_LIMITS)), {}
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return ",".join(value)
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _leave_to_the_service(model: Any, inputs: dict[str, list[Any]]) -> dict[str, Any]:
+    return {name: np.zeros((len(rows), 1, 1), np.float32) for name, rows in inputs.items()}
+
+
+def _given(**values: str | None) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _nothing(data: bytes) -> None:

@@ -28,7 +28,7 @@ _CONNECT_TIMEOUT = 5.0
 def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:
     @wraps(describe)
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._send(describe(*args, **kwargs))
+        return self.send(describe(*args, **kwargs))
 
     _sign_as_method(method)
     return method
@@ -40,7 +40,7 @@ def _awaitable(
     @wraps(describe)
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # Checking and packing a large batch would stall the caller's event loop.
-        return await self._send(await asyncio.to_thread(describe, *args, **kwargs))
+        return await self.send(await asyncio.to_thread(describe, *args, **kwargs))
 
     _sign_as_method(method)
     return method
@@ -79,6 +79,8 @@ class Client:
     compare = _blocking(calls.compare)
     set_baseline = _blocking(calls.set_baseline)
     baselines = _blocking(calls.baselines)
+    import_baseline = _blocking(calls.import_baseline)
+    export_baseline = _blocking(calls.export_baseline)
     delete_baseline = _blocking(calls.delete_baseline)
     models = _blocking(calls.models)
     probes = _blocking(calls.probes)
@@ -97,7 +99,8 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, call: Call[T]) -> T:
+    def send(self, call: Call[T]) -> T:
+        """Makes any call that `embedgauge.client.calls` describes."""
         exchange = Exchange(call, self._http, self._retries)
         while True:
             try:
@@ -128,6 +131,8 @@ class AsyncClient:
     compare = _awaitable(calls.compare)
     set_baseline = _awaitable(calls.set_baseline)
     baselines = _awaitable(calls.baselines)
+    import_baseline = _awaitable(calls.import_baseline)
+    export_baseline = _awaitable(calls.export_baseline)
     delete_baseline = _awaitable(calls.delete_baseline)
     models = _awaitable(calls.models)
     probes = _awaitable(calls.probes)
@@ -146,7 +151,8 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _send(self, call: Call[T]) -> T:
+    async def send(self, call: Call[T]) -> T:
+        """Makes any call that `embedgauge.client.calls` describes."""
         exchange = Exchange(call, self._http, self._retries)
         while True:
             try:

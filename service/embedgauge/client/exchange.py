@@ -11,12 +11,10 @@ from embedgauge.client.calls import Call
 from embedgauge.errors import (
     DeadlineError,
     EmbedgaugeError,
-    NonFiniteError,
     UnreachableError,
     kinds_by_code,
 )
-from embedgauge.wire.reply import Problem
-from embedgauge.wire.retry import retry_after
+from embedgauge.wire.reply import Problem, retry_after
 
 T = TypeVar("T")
 Answer = httpx2.Response | httpx2.RequestError
@@ -81,7 +79,7 @@ class Exchange(Generic[T]):
                 f"{self._service} answered {answer.status_code} {answer.reason_phrase}, and not "
                 "as embedgauge does; check the address and any proxy before it"
             ) from None
-        raise call.refusal if call.refusal and isinstance(error, NonFiniteError) else error
+        raise error
 
     def _failure(self, error: httpx2.RequestError) -> EmbedgaugeError:
         if isinstance(error, httpx2.ReadTimeout):

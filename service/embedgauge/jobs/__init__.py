@@ -1,1 +1,1 @@
-"""One job from start to end: score, explain, judge, compare."""
+"""A job from start to end: read its data, then score, judge or compare it."""

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.engine.compute import CPU, Compute
+from embedgauge.jobs.job import FetchBaseline
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
+
+# Of payloads. What the detectors prepare from them takes about as much again.
+_CACHE_BYTES = 384 * MIB
 
 
 def _no_baseline(encoder: str, dataset: str) -> Baseline | None:
@@ -21,3 +25,27 @@ class JobContext:
     sensitivity: Sensitivity = DEFAULT_SENSITIVITY
     models: ModelRepository = field(default_factory=ModelRepository)
     find_baseline: Callable[[str, str], Baseline | None] = _no_baseline
+
+
+class BaselineCache:
+    """Prepared baselines by digest, so that one is sent and prepared once, and is never stale."""
+
+    def __init__(self, fetch: FetchBaseline, room: int = _CACHE_BYTES) -> None:
+        self._fetch, self._room = fetch, room
+        # Least recently used first, each with the size of its payload.
+        self._held: dict[str, tuple[Baseline, int]] = {}
+
+    def find(self, encoder: str, dataset: str) -> Baseline | None:
+        if (found := self._fetch(encoder, dataset, frozenset(self._held))) is None:
+            return None
+        digest, payload = found
+        entry = self._held.pop(digest, None)
+        if entry is None:
+            assert payload is not None
+            entry = Baseline.decode(payload), len(payload)
+            while (
+                self._held and sum(size for _, size in [entry, *self._held.values()]) > self._room
+            ):
+                del self._held[next(iter(self._held))]
+        self._held[digest] = entry
+        return entry[0]

@@ -1,32 +1,94 @@
-"""A request on its way to a worker, and what comes back. The HTTP front imports no torch."""
+"""A piece of work on its way to the engine, and what comes back. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from pickle import PickleBuffer
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.wire.options import Options
+from embedgauge.batch import Batch
+from embedgauge.batch.search import SearchBatch
+from embedgauge.wire.options import BaselineKeywords, CompareKeywords, Options, ScoreKeywords
 from embedgauge.wire.reply import Reply
+
+AnyBatch = Batch | SearchBatch
+
+# A job's data by field name, such as `embeddings` and `labels`. Vectors that have been checked
+# already come as one batch under `vectors`, or under `candidate`.
+Fields = Mapping[str, Any]
+
+# For an encoder and dataset, the digest and payload of their baseline, if they have one. The
+# payload is left out where the digest is among those that the asker holds.
+FetchBaseline = Callable[[str, str, frozenset[str]], tuple[str, bytes | None] | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Upload:
+    """A request's body. Decoding it is a worker's work, not the event loop's."""
+
+    media_type: str
+    content: bytes | bytearray
+    gzipped: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The content travels beside the pickle, which would otherwise copy it whole."""
+        return _receive_upload, (self.media_type, PickleBuffer(self.content), self.gzipped)
+
+
+def _receive_upload(media_type: str, content: Any, gzipped: bool) -> Upload:
+    whole = memoryview(content).obj
+    return Upload(media_type, whole if isinstance(whole, bytes) else bytes(content), gzipped)
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The body is still undecoded: that is the worker's work, not the event loop's."""
-
-    kind: Literal["score", "baseline", "compare", "embed"]
-    media_type: str
-    body: bytes | bytearray
-    query: Mapping[str, str]
-    gzipped: bool = False
+    # A key of `operations.OPERATIONS`.
+    operation: str
+    data: Fields | Upload
+    # An upload may hold more options, which its worker adds to these.
+    options: Options
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
     reply: Reply
     options: Options
-    # For the front to store, after a baseline job.
+    # What was read, for a report. It stays in the process that ran the job.
+    batch: AnyBatch | None = None
+    # Of the stored baseline that a pool's worker judged the batch against.
+    baseline_digest: str | None = None
+    # For the caller to store, after a baseline job.
     baseline_payload: bytes | None = None
-    # What the model made, after an embed job.
-    vectors: NDArray[np.float32] | None = None
+    # What the model made of each field, after an embed job.
+    vectors: Mapping[str, NDArray[np.float32]] | None = None
+
+
+class _Data(TypedDict, total=False):
+    """The fields that Python's functions take among their options."""
+
+    groups: Any
+    queries: Any
+    corpus: Any
+    qrels: Any
+    query_ids: Any
+    corpus_ids: Any
+    query_labels: Any
+    corpus_labels: Any
+    query_groups: Any
+    corpus_groups: Any
+    results: Any
+
+
+class ScoreArguments(_Data, ScoreKeywords, total=False):
+    pass
+
+
+class BaselineArguments(_Data, BaselineKeywords, total=False):
+    pass
+
+
+class CompareArguments(_Data, CompareKeywords, total=False):
+    candidate_queries: Any
+    candidate_corpus: Any

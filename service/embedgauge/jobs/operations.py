@@ -1,4 +1,7 @@
-"""What a worker does with a job: decode it, check it, and hand it to the right evaluation."""
+"""The table of operations, by which routes, probes, commands and `api` all reach the engine.
+
+The front and the client read the table too, so torch is imported only where a job runs.
+"""
 
 import time
 from collections.abc import Callable, Mapping
@@ -6,114 +9,183 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from embedgauge.batch import Batch, choose_vectors, make_batch
-from embedgauge.compare.gate import compare_batches
-from embedgauge.encoders.repository import Embedded
-from embedgauge.errors import EmbedgaugeError, InvalidInputError
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.batch.limits import Limits
+from embedgauge.batch.search import SearchBatch
+from embedgauge.encoders.manifest import Role
+from embedgauge.errors import EmbedgaugeError
 from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.job import Job, Outcome
-from embedgauge.jobs.scoring import score_batch
-from embedgauge.verdict.build import build_baseline
-from embedgauge.wire.body import open_body, read_options
-from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS
-from embedgauge.wire.models import Provenance
-from embedgauge.wire.options import CompareOptions, Options
-from embedgauge.wire.reply import Notice, with_notices
+from embedgauge.jobs.data import read_batch, read_candidate
+from embedgauge.jobs.job import AnyBatch, Fields, Job, Outcome, Upload
+from embedgauge.verdict.baseline import read_baseline_file
+from embedgauge.wire.body import check_body_size, open_body, read_options
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS, Field
+from embedgauge.wire.models import Provenance, truncation_notices
+from embedgauge.wire.npz import NPZ_TYPE
+from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
+from embedgauge.wire.reply import Notice, Reply, with_notices
+from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import BaselineInfo
 
-Body = Mapping[str, Any]
+FILE_TYPE = "application/octet-stream"
+
+# Which of a model's prefixes a field's texts get.
+ROLES: dict[str, Role] = {"queries": "query", "corpus": "document"}
 
 
-@dataclass(frozen=True, eq=False)
-class _Given:
-    """A batch, and what a model said while it made the vectors."""
+@dataclass(eq=False)
+class _Work:
+    """One job in hand, and what a model said while it made the vectors."""
 
-    batch: Batch
-    notices: list[Notice] = field(default_factory=list)
+    data: Fields
+    options: Any
+    context: JobContext
     provider: str | None = None
+    inputs: int = 0
+    truncated: int = 0
+    started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def notices(self) -> list[Notice]:
+        return truncation_notices(self.truncated, self.inputs)
+
+    def batch(self) -> AnyBatch:
+        return read_batch(self.data, self.options, self.context.limits, self.embed)
+
+    def embed(self, model: Any, fields: dict[str, list[Any]]) -> dict[str, NDArray[np.float32]]:
+        context, vectors, total = self.context, {}, sum(map(len, fields.values()))
+        for name, inputs in fields.items():
+            part = context.compute.part(self.inputs / total, (self.inputs + len(inputs)) / total)
+            made = context.models.embed(
+                model,
+                inputs,
+                role=ROLES.get(name),
+                device=part.device,
+                limits=context.limits,
+                progress=part.progress,
+            )
+            vectors[name], self.provider = made.batch.vectors, made.provider
+            self.inputs += len(inputs)
+            self.truncated += made.truncated
+        return vectors
 
 
-def run_job(job: Job, context: JobContext) -> Outcome:
-    body: Body = {}
-    try:
-        body = open_body(job.media_type, job.body, context.limits, gzipped=job.gzipped)
-        return _RUNNERS[job.kind](body, job.query, context)
-    except EmbedgaugeError as error:
-        error.encoder = _encoder_of(body, job.query)
-        raise
+def _score(work: _Work) -> Outcome:
+    batch = work.batch()
+    if isinstance(batch, SearchBatch):
+        from embedgauge.jobs.search import score_search
+
+        result = score_search(batch, work.options, work.context)
+    else:
+        from embedgauge.jobs.scoring import score_batch
+
+        result = score_batch(batch, work.options, work.context)
+    seconds = round(time.perf_counter() - work.started, 6)
+    result = with_notices(result, work.notices, provider=work.provider, seconds=seconds)
+    return Outcome(result, work.options, batch)
 
 
-def _score(body: Body, query: Mapping[str, str], context: JobContext) -> Outcome:
-    started = time.perf_counter()
-    options = read_options(Options, body, query, BATCH_FIELDS)
-    given = _read_batch(body, context)
-    result = score_batch(given.batch, options, context)
-    seconds = round(time.perf_counter() - started, 6)
-    return Outcome(
-        with_notices(result, given.notices, provider=given.provider, seconds=seconds), options
-    )
+def _compare(work: _Work) -> Outcome:
+    options, limits, compute = work.options, work.context.limits, work.context.compute
+    current: Any = work.batch()
+    candidate: Any = read_candidate(work.data, current, options, limits)
+    if isinstance(current, SearchBatch):
+        from embedgauge.gate.search import compare_search
+
+        limits.check_k(options.k, current.documents)
+        comparison = compare_search(current, candidate, options, compute)
+    else:
+        from embedgauge.gate.gate import compare_batches
+
+        for batch in (current, candidate):
+            limits.check_k(options.k, batch.rows * batch.partitions)
+        comparison = compare_batches(current, candidate, options, compute)
+    return Outcome(with_notices(comparison, work.notices), options, current)
 
 
-def _baseline(body: Body, query: Mapping[str, str], context: JobContext) -> Outcome:
-    options = read_options(Options, body, query, BATCH_FIELDS)
-    given = _read_batch(body, context)
-    info, payload = build_baseline(given.batch, options, context.compute)
-    return Outcome(with_notices(info, given.notices), options, baseline_payload=payload)
+def _set_baseline(work: _Work) -> Outcome:
+    batch = work.batch()
+    if isinstance(batch, SearchBatch):
+        from embedgauge.verdict.search import build_search_baseline
+
+        info, payload = build_search_baseline(batch, work.options, work.context.compute)
+    else:
+        from embedgauge.verdict.build import build_baseline
+
+        info, payload = build_baseline(batch, work.options, work.context.compute)
+    return Outcome(with_notices(info, work.notices), work.options, baseline_payload=payload)
 
 
-def _compare(body: Body, query: Mapping[str, str], context: JobContext) -> Outcome:
-    options = read_options(CompareOptions, body, query, COMPARE_FIELDS)
-    if (vectors := body.get("candidate")) is None:
-        raise InvalidInputError("candidate is missing; give the same rows from the other encoder")
-    labels, ids = body.get("candidate_labels"), body.get("candidate_ids")
-    candidate = make_batch(vectors, labels, ids, field="candidate", limits=context.limits)
-    current = _read_batch(body, context)
-    for batch in (current.batch, candidate):
-        context.limits.check_k(options.k, batch.rows * batch.partitions)
-    comparison = compare_batches(current.batch, candidate, options, context.compute)
-    return Outcome(with_notices(comparison, current.notices), options)
+def _import_baseline(work: _Work) -> Outcome:
+    info, payload = read_baseline_file(work.data["file"])
+    renamed = work.options.model_dump(include={"encoder", "dataset"}, exclude_unset=True)
+    return Outcome(info.model_copy(update=renamed), work.options, baseline_payload=payload)
 
 
-def _embed(body: Body, query: Mapping[str, str], context: JobContext) -> Outcome:
-    made = _run_model(context, body["model"], body["inputs"])
-    provenance = Provenance(provider=made.provider, truncated=made.truncated)
-    return Outcome(provenance, Options(), vectors=made.batch.vectors)
+def _embed(work: _Work) -> Outcome:
+    """The fields besides `model` are `inputs`, `queries` or `corpus`, each with its own prefix."""
+    inputs = {name: rows for name, rows in work.data.items() if name != "model"}
+    vectors = work.embed(work.data["model"], inputs)
+    provenance = Provenance(provider=work.provider, truncated=work.truncated)
+    return Outcome(provenance, work.options, vectors=vectors)
 
 
-_RUNNERS: dict[str, Callable[[Body, Mapping[str, str], JobContext], Outcome]] = {
-    "score": _score,
-    "baseline": _baseline,
-    "compare": _compare,
-    "embed": _embed,
+@dataclass(frozen=True)
+class Operation:
+    run: Callable[[_Work], Outcome]
+    options: type[Options]
+    reply: type[Reply]
+    # The data that a body may hold. With none, the body is one file.
+    fields: Mapping[str, Field] = field(default_factory=dict)
+
+    def check_size(self, media_type: str, size: int, limits: Limits) -> None:
+        """Refuses a body by its type and size. A file's content says what it is."""
+        check_body_size(media_type if self.fields else NPZ_TYPE, size, limits)
+
+
+OPERATIONS = {
+    "score": Operation(_score, Options, ScoreResult, BATCH_FIELDS),
+    "compare": Operation(_compare, CompareOptions, Comparison, COMPARE_FIELDS),
+    "baseline": Operation(_set_baseline, BaselineOptions, BaselineInfo, BATCH_FIELDS),
+    "import": Operation(_import_baseline, Options, BaselineInfo),
+    "embed": Operation(_embed, Options, Provenance, BATCH_FIELDS),
 }
 
 
-def _read_batch(body: Body, context: JobContext) -> _Given:
-    name, source = choose_vectors(
-        **{name: body.get(name) for name in ("embeddings", "features", "inputs")}
-    )
-    model, labels, ids = body.get("model"), body.get("labels"), body.get("ids")
-    if (model is None) == (name == "inputs"):
-        raise InvalidInputError("model and inputs go together, in place of vectors")
-    if model is None:
-        return _Given(make_batch(source, labels, ids, field=name, limits=context.limits))
-    made = _run_model(context, model, source, labels, ids)
-    return _Given(made.batch, made.notices, made.provider)
+def job_of(name: str, keywords: Mapping[str, Any], **data: Any) -> Job:
+    """From a Python call, whose keywords hold options and further data alike."""
+    operation = OPERATIONS[name]
+    data |= {key: value for key, value in keywords.items() if key in operation.fields}
+    options = read_options(operation.options(), keywords, operation.fields)
+    return Job(name, data, options)
 
 
-def _run_model(context: JobContext, *fields: Any) -> Embedded:
-    return context.models.embed(
-        *fields,
-        device=context.compute.device,
-        limits=context.limits,
-        progress=context.compute.progress,
-    )
+def run_job(job: Job, context: JobContext) -> Outcome:
+    operation = OPERATIONS[job.operation]
+    work = _Work({}, job.options, context)
+    try:
+        if not isinstance(job.data, Upload):
+            work.data = job.data
+        elif not operation.fields:
+            work.data = {"file": bytes(job.data.content)}
+        else:
+            media_type, content = job.data.media_type, job.data.content
+            work.data = open_body(media_type, content, context.limits, gzipped=job.data.gzipped)
+            work.options = read_options(job.options, work.data, operation.fields)
+        return operation.run(work)
+    except EmbedgaugeError as error:
+        error.encoder = _encoder_of(work)
+        raise
 
 
-def _encoder_of(body: Body, query: Mapping[str, str]) -> str | None:
+def _encoder_of(work: _Work) -> str | None:
     """Whose batch was refused, where the request says so in a valid way."""
+    if "encoder" in work.options.model_fields_set:
+        return str(work.options.encoder)
     with suppress(EmbedgaugeError):
-        if "encoder" in query:
-            return Options.parse({}, {"encoder": query["encoder"]}).encoder
-        if body:
-            return Options.parse({"encoder": body.get("encoder", "default")}).encoder
+        if work.data:
+            return Options.parse({"encoder": work.data.get("encoder", "default")}).encoder
     return None

@@ -6,46 +6,71 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.batch import Batch
 from embedgauge.batch.limits import Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import DeadlineError, EmbedgaugeError
+from embedgauge.jobs.job import Job, Outcome
+from embedgauge.jobs.operations import ROLES
 from embedgauge.probes.endpoint import Endpoint
-from embedgauge.probes.jobs import Embedding, Jobs
-from embedgauge.probes.labelled_set import read_set
+from embedgauge.probes.sets import ProbeSet, Vectors, read_set
 from embedgauge.probes.spec import ProbeSpec
-from embedgauge.probes.verdict import SET_CHANGED, against_reference, without_reference
+from embedgauge.probes.verdict import (
+    LEADING_SCORE,
+    SET_CHANGED,
+    against_reference,
+    without_reference,
+)
 from embedgauge.storage.store import MAX_REFERENCE_BYTES, Store
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.models import Provenance, truncation_notices
 from embedgauge.wire.npz import NpzArchive, encode_npz
 from embedgauge.wire.options import Options
 from embedgauge.wire.probes import ProbeInfo, ProbeRun
 from embedgauge.wire.reply import with_notices
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Verdict
+from embedgauge.workers.pool import Pool
 
 _log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 30
+_ROWS_PER_JOB = 256
 
 Record = Callable[[ScoreResult, Options], Awaitable[ScoreResult]]
 
 
 @dataclass(frozen=True)
 class Services:
-    """What all probes share."""
+    """What all probes share. They have one short job in the pool at a time, so requests get in."""
 
-    jobs: Jobs
+    pool: Pool
     store: Store
     models: ModelRepository
     limits: Limits
     deadline: float
     record: Record
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def run(self, job: Job) -> Outcome:
+        async with self._turn:
+            return await self.pool.run(job)
+
+    async def embed(
+        self, model: str, name: str, inputs: list[Any]
+    ) -> tuple[NDArray[np.float32], list[Provenance]]:
+        vectors, made = [], []
+        for start in range(0, len(inputs), _ROWS_PER_JOB):
+            data = {"model": model, name: inputs[start : start + _ROWS_PER_JOB]}
+            outcome = await self.run(Job("embed", data, Options()))
+            vectors.append(cast(Vectors, outcome.vectors)[name])
+            made.append(cast(Provenance, outcome.reply))
+        return np.concatenate(vectors), made
 
 
 def pause_after(took: float, interval: float, failures_in_a_row: int) -> float:
@@ -138,39 +163,55 @@ class Probe:
         spec, services = self._spec, self._services
         self._stage = "reading the set"
         rows = await asyncio.to_thread(read_set, spec, services.models, services.limits)
-        if spec.table.url:
-            self._stage = "waiting for the endpoint"
-            made = Embedding(await Endpoint(spec, services.limits).embed(rows.inputs, deadline))
-        else:
-            self._stage = "embedding the set"
-            made = await services.jobs.embed(str(spec.table.model), rows.inputs)
+        vectors, made = await self._embed(rows, deadline)
         self._stage = "scoring"
-        batch = Batch(made.vectors, rows.labels, rows.ids)
-        result = await services.jobs.score(batch, spec.options)
+        scored = await services.run(Job("score", rows.scoring(vectors), spec.options))
+        cut = truncation_notices(
+            sum(part.truncated for part in made), sum(map(len, rows.inputs.values()))
+        )
+        provider = ",".join(sorted({part.provider for part in made})) or None
         async with self._reference_lock:
             if self._was_reset.is_set():
                 return None
-            verdict = await self._judge(batch, rows.fingerprint)
-            result = with_notices(result, made.notices, verdict=verdict, provider=made.provider)
-            return await services.record(result, spec.options)
+            verdict = await self._judge(rows, vectors)
+            result = with_notices(scored.reply, cut, verdict=verdict, provider=provider)
+            return await services.record(cast(ScoreResult, result), spec.options)
 
-    async def _judge(self, batch: Batch, fingerprint: str) -> Verdict:
-        spec, jobs, store = self._spec, self._services.jobs, self._services.store
+    async def _embed(self, rows: ProbeSet, deadline: float) -> tuple[Vectors, list[Provenance]]:
+        spec, services = self._spec, self._services
+        self._stage = "waiting for the endpoint" if spec.table.url else "embedding the set"
+        vectors: dict[str, NDArray[np.float32]] = {}
+        made = []
+        for name, inputs in rows.inputs.items():
+            if spec.table.url:
+                endpoint = Endpoint(spec, services.limits)
+                embedded = await endpoint.embed(inputs, deadline, ROLES.get(name))
+            else:
+                embedded, parts = await services.embed(str(spec.table.model), name, inputs)
+                made += parts
+            vectors |= {"features": embedded} if name == "inputs" else {name: embedded[:, 0]}
+        return vectors, made
+
+    async def _judge(self, rows: ProbeSet, vectors: Vectors) -> Verdict:
+        spec, store = self._spec, self._services.store
         reference = await asyncio.to_thread(store.find_reference, spec.name)
-        self._set_changed = reference is not None and reference.fingerprint != fingerprint
+        self._set_changed = reference is not None and reference.fingerprint != rows.fingerprint
         if self._set_changed:
             return SET_CHANGED
-        earlier = (
-            await asyncio.to_thread(_unpack, reference.payload) if reference else batch.vectors
+        earlier = await asyncio.to_thread(_unpack, reference.payload) if reference else vectors
+        scores = None if spec.is_search else (LEADING_SCORE,)
+        options = spec.options.model_copy(update={"scores": scores, "explain": False})
+        compared = await self._services.run(
+            Job("compare", rows.comparing(earlier, vectors), options)
         )
-        comparison = await jobs.compare(earlier, batch, spec.options)
+        comparison = cast(Comparison, compared.reply)
         if reference:
             return against_reference(comparison)
         if comparison.outcome != "fail":
-            payload = await asyncio.to_thread(encode_npz, {"features": batch.vectors})
-            await asyncio.to_thread(store.put_reference, spec.name, fingerprint, payload)
+            payload = await asyncio.to_thread(encode_npz, vectors)
+            await asyncio.to_thread(store.put_reference, spec.name, rows.fingerprint, payload)
         return without_reference(comparison)
 
 
-def _unpack(payload: bytes) -> NDArray[np.float32]:
-    return NpzArchive(payload, MAX_REFERENCE_BYTES)["features"]
+def _unpack(payload: bytes) -> Vectors:
+    return dict(NpzArchive(payload, MAX_REFERENCE_BYTES))

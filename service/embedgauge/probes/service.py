@@ -11,7 +11,6 @@ from prometheus_client.registry import Collector
 from embedgauge.batch.limits import Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import NotFoundError, unknown_name
-from embedgauge.probes.jobs import Jobs
 from embedgauge.probes.probe import Probe, Record, Services
 from embedgauge.probes.spec import read_probes
 from embedgauge.storage.store import Store
@@ -54,7 +53,7 @@ class Probes(Collector):
         deadline: float,
         record: Record,
     ) -> None:
-        services = Services(Jobs(pool), store, models, limits, deadline, record)
+        services = Services(pool, store, models, limits, deadline, record)
         specs = read_probes(path, models) if path else []
         self._probes = {spec.name: Probe(spec, services) for spec in specs}
 

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import Label
-from embedgauge.compare.pairing import pair_rows
+from embedgauge.gate.pairing import pair_rows
 from embedgauge.report import charts, wording
 from embedgauge.report.sketch import Sketch, sketch
 from embedgauge.report.wording import printable

@@ -6,24 +6,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
-
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from typing import Self
 
 from embedgauge.errors import ConfigError, ForbiddenError, UnauthorizedError
+from embedgauge.server.router import Role
 from embedgauge.server.settings import Settings
-
-Role = Literal["anyone", "scorer", "admin"]
-
-_OPEN_PATHS = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
-
-
-def role_needed(method: str, path: str, *, guard_metrics: bool) -> Role:
-    """By method, so that a route added later is guarded without anyone remembering to."""
-    if path in _OPEN_PATHS or (path == "/metrics" and not guard_metrics):
-        return "anyone"
-    return "admin" if method in ("PUT", "DELETE") else "scorer"
 
 
 @dataclass(frozen=True)
@@ -32,12 +19,14 @@ class Tokens:
 
     scorers: list[bytes] = field(default_factory=list)
     admins: list[bytes] = field(default_factory=list)
+    guard_metrics: bool = False
 
     @classmethod
     def load(cls, settings: Settings, environment: Mapping[str, str]) -> Self:
         tokens = cls(
             _read("EMBEDGAUGE_TOKEN", environment, settings.token_file),
             _read("EMBEDGAUGE_ADMIN_TOKEN", environment, settings.admin_token_file),
+            settings.guard_metrics,
         )
         if settings.guard_metrics and not tokens:
             raise ConfigError("--guard-metrics needs a token; set EMBEDGAUGE_TOKEN")
@@ -46,8 +35,11 @@ class Tokens:
     def __bool__(self) -> bool:
         return bool(self.scorers or self.admins)
 
+    def is_open(self, role: Role) -> bool:
+        return not self or role == "anyone" or (role == "scraper" and not self.guard_metrics)
+
     def check(self, authorization: str, role: Role) -> None:
-        if not self or role == "anyone":
+        if self.is_open(role):
             return
         scheme, _, token = authorization.partition(" ")
         digest = _digest(token.strip())
@@ -62,18 +54,6 @@ class Tokens:
             raise ForbiddenError(
                 "this token may only score and read; send the service's EMBEDGAUGE_ADMIN_TOKEN"
             )
-
-
-@dataclass(frozen=True)
-class AccessMiddleware:
-    app: ASGIApp
-    tokens: Tokens
-    guard_metrics: bool
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        role = role_needed(scope["method"], scope["path"], guard_metrics=self.guard_metrics)
-        self.tokens.check(Headers(scope=scope).get("authorization", ""), role)
-        await self.app(scope, receive, send)
 
 
 def _read(variable: str, environment: Mapping[str, str], file: Path | None) -> list[bytes]:

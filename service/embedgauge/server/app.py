@@ -1,59 +1,143 @@
-"""The ASGI application: answers, then access, then admission, then the routes."""
+"""The ASGI application: a request's way past access and admission to its route and its answer."""
 
-from collections.abc import Mapping
+import logging
+import re
+import time
+import uuid
 from dataclasses import dataclass
+from http import HTTPMethod
 
 from fastapi import FastAPI
-from starlette.responses import RedirectResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from embedgauge.errors import MethodNotAllowedError, NotFoundError, unknown_name
-from embedgauge.server.access import AccessMiddleware
-from embedgauge.server.admission import AdmissionMiddleware
-from embedgauge.server.answers import AnswerMiddleware
-from embedgauge.server.openapi import describe
-from embedgauge.server.probe_routes import probes_router
-from embedgauge.server.routes import router
+from embedgauge.errors import EmbedgaugeError
+from embedgauge.server import openapi
+from embedgauge.server.admission import ClientLeftError, admit, read_query
+from embedgauge.server.logs import request_id
+from embedgauge.server.problems import problem_response
+from embedgauge.server.router import Route
+from embedgauge.server.routes import route as router
 from embedgauge.server.state import AppState
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499
+
+
+def create_app(state: AppState) -> FastAPI:
+    """For HTTP only: whoever serves it starts and stops `state`."""
+    app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name)
+    app.state.service = state
+    for route in router.routes:
+        app.add_api_route(route.path, route.handler, **openapi.declaration(route))
+    document = openapi.describe(app)
+    app.openapi = lambda: document  # type: ignore[method-assign]
+    app.add_middleware(_Front, state)
+    return app
+
+
+@dataclass(eq=False)
+class _Answer:
+    """A `send` that adds the request's id and remembers the status."""
+
+    send: Send
+    request_id: str
+    status: int | None = None
+    error: EmbedgaugeError | None = None
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+        await self.send(message)
 
 
 @dataclass(frozen=True)
-class _KnownRoutesMiddleware:
-    """Starlette's own 404 and 405 are no problems, and its Allow lists only one route's methods."""
+class _Front:
+    """Sees that every request gets one answer, one id, one count and one line in the log."""
 
     app: ASGIApp
-    methods: Mapping[str, list[str]]
+    state: AppState
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
-        if path not in self.methods:
-            raise NotFoundError(unknown_name("path", path, self.methods))
-        if scope["method"] not in self.methods[path]:
-            raise MethodNotAllowedError(f"{path} takes {' or '.join(self.methods[path])}")
-        await self.app(scope, receive, send)
+        started, headers = time.perf_counter(), Headers(scope=scope)
+        answer = _Answer(send, _id_of(headers))
+        request_id.set(answer.request_id)
+        routes = router.at(scope["path"])
+        try:
+            await self._serve(routes.get(scope["method"]), scope, receive, answer)
+        except Exception as error:
+            if isinstance(error, ClientLeftError):
+                answer.status = _CLIENT_LEFT
+            elif answer.status is None:
+                answer.error = _as_known(error)
+                response = problem_response(answer.error)
+                if response.status_code == 405:
+                    response.headers["Allow"] = ", ".join(sorted(routes))
+                if "expect" in headers:
+                    # Whether a body will follow is now unknown.
+                    response.headers["Connection"] = "close"
+                await response(scope, receive, answer)
+            _release_frames(error)
+        self._account(routes, scope, answer, time.perf_counter() - started)
+
+    async def _serve(self, route: Route | None, scope: Scope, receive: Receive, send: Send) -> None:
+        state, authorization = self.state, Headers(scope=scope).get("authorization", "")
+        if route is None:
+            # Strangers learn nothing of the routes beyond what they may call.
+            known = router.at(scope["path"]).values()
+            if not any(state.tokens.is_open(other.role) for other in known):
+                state.tokens.check(authorization, "scorer")
+            raise router.refusal(scope["path"])
+        state.tokens.check(authorization, route.role)
+        if route.query:
+            scope["state"]["query"] = route.query.parse({}, read_query(scope))
+        if route.operation is None:
+            await self.app(scope, receive, send)
+            return
+        async with admit(route.operation, scope, receive, state.queue, state.settings):
+            await self.app(scope, receive, send)
+
+    def _account(
+        self, routes: dict[str, Route], scope: Scope, answer: _Answer, seconds: float
+    ) -> None:
+        """Only known routes and methods become labels. No detail is logged: it may quote data."""
+        route = routes.get(scope["method"])
+        path = next((other.path for other in routes.values()), "other")
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        status, error = answer.status or 500, answer.error
+        self.state.metrics.count_request(path, method, status, seconds)
+        if error and route and route.operation:
+            self.state.monitor.count_refusal(error.encoder, error.code)
+        level = logging.WARNING if status >= 500 else logging.INFO
+        facts = {
+            "method": method,
+            "route": path,
+            "status": status,
+            "code": error and error.code,
+            "encoder": error.encoder if error else scope["state"].get("encoder"),
+            "verdict": scope["state"].get("verdict"),
+            "seconds": round(seconds, 4),
+            "client": scope["client"] and scope["client"][0],
+        }
+        routine = route and route.polled and status != 401
+        logger.log(logging.DEBUG if routine else level, "Request", extra=facts)
 
 
-def create_app(parts: AppState) -> FastAPI:
-    """For HTTP only: whoever serves it starts and stops `parts`."""
-    app = FastAPI(
-        title="embedgauge",
-        redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
-        swagger_ui_parameters={"tryItOutEnabled": True},
-        generate_unique_id_function=lambda route: route.name,
-    )
-    app.state.parts = parts
-    app.include_router(router)
-    app.include_router(probes_router(parts.probes))
-    app.add_route("/", lambda request: RedirectResponse("docs"), include_in_schema=False)
-    document = describe(app)
-    app.openapi = lambda: document  # type: ignore[method-assign]
-    methods = {path: ["GET"] for path in ("/", "/docs", "/openapi.json")} | {
-        path: sorted(map(str.upper, operations)) for path, operations in document["paths"].items()
-    }
-    # The last one added sees a request first.
-    app.add_middleware(AdmissionMiddleware, parts.queue, parts.settings)
-    app.add_middleware(_KnownRoutesMiddleware, methods)
-    app.add_middleware(AccessMiddleware, parts.tokens, parts.settings.guard_metrics)
-    app.add_middleware(AnswerMiddleware, parts.metrics, parts.monitor, methods)
-    return app
+def _release_frames(error: BaseException | None) -> None:
+    """An error's frames hold the body, in cycles that an idle server would never collect."""
+    while error:
+        error.__traceback__, error = None, error.__context__
+
+
+def _id_of(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if re.fullmatch("[!-~]{1,128}", given) else uuid.uuid4().hex
+
+
+def _as_known(error: Exception) -> EmbedgaugeError:
+    if isinstance(error, EmbedgaugeError):
+        return error
+    logger.error("Unexpected error", exc_info=error)
+    return EmbedgaugeError("the service failed; its log has the cause, under this X-Request-ID")

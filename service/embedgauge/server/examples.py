@@ -33,9 +33,16 @@ _LARGER = {
     "labels": [row % 4 for row in _ROWS],
 }
 _SWAPPED = [[row % 7, row % 4 * 8 + row % 5] for row in _ROWS]
+_SEARCH = {
+    "encoder": "example",
+    "dataset": "search",
+    "queries": [[1.0, 0.2], [0.4, 0.9]],
+    "corpus": _VECTORS,
+    "qrels": {"0": {"0": 2, "2": 1}, "1": {"3": 1}},
+}
 
 EXAMPLES: dict[str, dict[str, Any]] = {
-    "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER},
+    "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER, "A search": _SEARCH},
     "baseline": {"Four classes": _LARGER},
     "compare": {"As good, but in another space": _LARGER | {"candidate": _SWAPPED}},
 }

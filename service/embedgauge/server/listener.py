@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from embedgauge.errors import ConfigError
-from embedgauge.server.queue import Queue
+from embedgauge.server.admission import Queue
 from embedgauge.server.settings import Settings
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.

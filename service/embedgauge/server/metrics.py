@@ -2,7 +2,6 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 
 from prometheus_client import (
     CollectorRegistry,
@@ -14,9 +13,11 @@ from prometheus_client import (
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from embedgauge import __version__
 from embedgauge.exporter.collector import Point, families
-from embedgauge.server.queue import Queue
-from embedgauge.workers.pool import Pool, WorkerStatus
+from embedgauge.server.admission import Queue
+from embedgauge.workers.pool import Pool
+from embedgauge.workers.slot import WorkerStatus
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _HELP = {
@@ -51,7 +52,6 @@ class ServiceMetrics(Collector):
             registry=self.registry,
         )
         self._queue, self._pool = queue, pool
-        self._version = version("embedgauge")
         self._sampled: Iterable[Metric] = ()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -76,7 +76,7 @@ class ServiceMetrics(Collector):
         yield "waiting_jobs", {}, pool.waiting_jobs
         yield "ready_workers", {}, sum(worker.ready for worker in pool.workers)
         yield "worker_restarts_total", {}, pool.restarts
-        yield "build_info", {"version": self._version}, 1
+        yield "build_info", {"version": __version__}, 1
         for device in dict.fromkeys(worker.device for worker in pool.workers):
             yield from _device_points(device, [w for w in pool.workers if w.device == device])
 

@@ -1,30 +1,29 @@
 """What FastAPI cannot see of the API, since bodies go undecoded to the workers."""
 
-from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
-from embedgauge import errors
-from embedgauge.server.access import role_needed
+from embedgauge import __version__, errors
+from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS, Operation
 from embedgauge.server.examples import EXAMPLES
 from embedgauge.server.problems import problems
-from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS
-from embedgauge.wire.json_body import JSON_TYPE
+from embedgauge.server.router import Route
+from embedgauge.wire.fields import JSON_TYPE, json_schema
 from embedgauge.wire.npz import NPZ_TYPE
-from embedgauge.wire.options import CompareOptions, Options, OptionSet
+from embedgauge.wire.options import OptionSet
 from embedgauge.wire.reply import Problem
 
 Schema = dict[str, Any]
 
-BATCH_ERRORS = problems(
-    errors.UndecodableError,
+_QUERY_ERRORS = (errors.UndecodableError, errors.InvalidOptionError)
+_JOB_ERRORS = (
     errors.UploadTimeoutError,
     errors.TooLargeError,
     errors.UnsupportedMediaTypeError,
     errors.InvalidInputError,
-    errors.InvalidOptionError,
+    errors.NoBaselineError,
     errors.NonFiniteError,
     errors.QueueFullError,
     errors.EmbedgaugeError,
@@ -36,9 +35,15 @@ BATCH_ERRORS = problems(
     errors.StorageError,
     errors.DeadlineError,
 )
-DELETE_ERRORS = problems(
-    errors.UndecodableError, errors.NotFoundError, errors.InvalidOptionError, errors.StorageError
-)
+_ROLE_ERRORS = {
+    "anyone": (),
+    "scraper": (errors.UnauthorizedError,),
+    "scorer": (errors.UnauthorizedError,),
+    "admin": (errors.UnauthorizedError, errors.ForbiddenError),
+}
+# The JSON body of each operation that takes a batch.
+_BODIES = {"score": "BatchRequest", "baseline": "BaselineRequest", "compare": "CompareRequest"}
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 _DESCRIPTION = """\
 Tells you whether a deployed encoder got worse.
@@ -54,38 +59,13 @@ def _list_of(item: Schema) -> Schema:
     return {"type": "array", "minItems": 1, "items": item}
 
 
-def _field(description: str, *shapes: Schema) -> Schema:
-    return {"description": description, "anyOf": [*shapes, {"type": "null"}]}
-
-
 def _reference(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
 _VECTOR = {
-    "description": "Finite numbers, or one base64 string of little-endian float32",
+    "description": "Finite numbers, or one base64 string of little-endian `vector_encoding`",
     "anyOf": [_list_of({"type": "number"}), {"type": "string", "contentEncoding": "base64"}],
-}
-_EMBEDDINGS = _list_of(_reference("Vector"))
-_FEATURES = _list_of(_EMBEDDINGS)
-_COLUMN = [_list_of({"type": kind}) for kind in ("integer", "string", "boolean")]
-_DATA = {
-    "embeddings": _field("One vector for each row, all of one length", _EMBEDDINGS),
-    "features": _field("The same number of partition vectors for each row", _FEATURES),
-    "model": _field("One of GET /models, to make the vectors from `inputs`", {"type": "string"}),
-    "inputs": _field(
-        "Texts, or rows with named columns",
-        _list_of({"type": "string"}),
-        _list_of({"type": "object"}),
-    ),
-    "labels": _field("One for each row; only equality matters", *_COLUMN),
-    "ids": _field("One for each row, named back in replies; by default its position", *_COLUMN),
-    "candidate": {
-        "description": "The same rows from the other encoder",
-        "anyOf": [_EMBEDDINGS, _FEATURES],
-    },
-    "candidate_labels": _field("Must agree with `labels`", *_COLUMN),
-    "candidate_ids": _field("Matches the candidate's rows to `ids`, in any order", *_COLUMN),
 }
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
@@ -95,35 +75,56 @@ _IDEMPOTENCY_KEY = {
 }
 
 
-def batch_operation(kind: str) -> Schema:
-    """The query and the two types of body of a route that takes a batch."""
-    comparing = kind == "compare"
-    parameters = query_parameters(CompareOptions if comparing else Options)
-    content = {
-        JSON_TYPE: {
-            "schema": _reference("CompareRequest" if comparing else "BatchRequest"),
-            "examples": {name: {"value": body} for name, body in EXAMPLES[kind].items()},
-        },
-        NPZ_TYPE: {"schema": {"type": "string", "format": "binary"}},
+def declaration(route: Route) -> dict[str, Any]:
+    """The keywords by which FastAPI adds the route, and describes it."""
+    operation = OPERATIONS[route.operation] if route.operation else None
+    query = operation.options if operation and operation.fields else route.query
+    raised = [*_ROLE_ERRORS[route.role], *route.errors]
+    raised += [*(_QUERY_ERRORS if query else ()), *(_JOB_ERRORS if operation else ())]
+    declared: dict[str, Any] = {"responses": problems(*raised)}
+    extra: Schema = {"parameters": _query_parameters(query)} if query else {}
+    if route.operation == "score":
+        extra["parameters"].append(_IDEMPOTENCY_KEY)
+    if route.operation and operation:
+        declared["response_model"] = operation.reply
+        extra["requestBody"] = _request_body(route.operation)
+    if route.media_type:
+        schema = _BINARY if route.media_type == FILE_TYPE else {"schema": {"type": "string"}}
+        declared["response_class"] = Response
+        declared["responses"] |= {"200": {"content": {route.media_type: schema}}}
+    if route.role != "anyone":
+        # The empty alternative: a service without tokens asks for none.
+        extra["security"] = [{"token": []}, {}]
+    return declared | {
+        "methods": [route.method],
+        "status_code": route.status,
+        "include_in_schema": route.in_openapi,
+        "openapi_extra": extra,
     }
+
+
+def _request_body(operation: str) -> Schema:
+    if operation not in _BODIES:
+        return {"required": True, "content": {FILE_TYPE: _BINARY}}
+    examples = {name: {"value": body} for name, body in EXAMPLES[operation].items()}
     return {
-        "parameters": [*parameters, _IDEMPOTENCY_KEY] if kind == "score" else parameters,
-        "requestBody": {
-            "required": True,
-            "description": "JSON, or what `numpy.savez` writes, with arrays named as the JSON's "
-            "fields and never pickled. Give one of `embeddings`, `features` and `inputs`.",
-            "content": content,
+        "required": True,
+        "description": "JSON, or what `numpy.savez` writes, with arrays named as the JSON's fields "
+        "and never pickled. Give `embeddings`, `features`, `inputs`, or `queries` and `corpus`.",
+        "content": {
+            JSON_TYPE: {"schema": _reference(_BODIES[operation]), "examples": examples},
+            NPZ_TYPE: _BINARY,
         },
     }
 
 
-def query_parameters(options: type[OptionSet]) -> list[Schema]:
+def _query_parameters(options: type[OptionSet]) -> list[Schema]:
     whole = options.model_json_schema()
     parameters = []
     for name, schema in whole["properties"].items():
         # /docs would send a default, and it would clash with another value in the body.
         description, default = schema.pop("description"), schema.pop("default", None)
-        if default not in (None, ""):
+        if default not in (None, "", []):
             description += f" (default: {str(default).lower()})"
         parameter = {
             "name": name,
@@ -133,8 +134,11 @@ def query_parameters(options: type[OptionSet]) -> list[Schema]:
             "schema": _without_null(schema),
         }
         if name == "scores":
-            names = next(shape for shape in schema["anyOf"] if "items" in shape)["items"]["enum"]
-            parameter |= {"explode": False, "schema": _list_of({"enum": ["all", *names]})}
+            names = next(shape for shape in schema["anyOf"] if "items" in shape)["items"]
+            parameter |= {
+                "explode": False,
+                "schema": _list_of({"anyOf": [names, {"enum": ["all"]}]}),
+            }
         parameters.append(parameter)
     return parameters
 
@@ -143,38 +147,25 @@ def describe(app: FastAPI) -> Schema:
     """The whole OpenAPI document, whatever the settings."""
     document = get_openapi(
         title="embedgauge",
-        version=version("embedgauge"),
+        version=__version__,
         description=_DESCRIPTION,
         routes=app.routes,
     )
     document["components"]["schemas"] |= {
-        "BatchRequest": _body(Options, BATCH_FIELDS),
-        "CompareRequest": _body(CompareOptions, COMPARE_FIELDS) | {"required": ["candidate"]},
+        **{title: _body(OPERATIONS[name]) for name, title in _BODIES.items()},
         "Problem": Problem.model_json_schema(mode="serialization"),
         "Vector": _VECTOR,
     }
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    for path, operations in document["paths"].items():
-        for method, operation in operations.items():
-            _add_access(operation, role_needed(method.upper(), path, guard_metrics=True))
     return document
 
 
-def _add_access(operation: Schema, role: str) -> None:
-    if role != "anyone":
-        # The empty alternative: a service without tokens asks for none.
-        operation["security"] = [{"token": []}, {}]
-        refusals = [errors.ForbiddenError] if role == "admin" else []
-        responses = operation["responses"] | problems(errors.UnauthorizedError, *refusals)
-        operation["responses"] = dict(sorted(responses.items()))
-
-
-def _body(options: type[OptionSet], fields: tuple[str, ...]) -> Schema:
-    sources = (["embeddings"], ["features"], ["model", "inputs"])
+def _body(operation: Operation) -> Schema:
+    sources = (["embeddings"], ["features"], ["model", "inputs"], ["queries", "corpus"])
     return {
         "type": "object",
-        "properties": {name: _DATA[name] for name in fields}
-        | options.model_json_schema()["properties"],
+        "properties": {name: json_schema(field) for name, field in operation.fields.items()}
+        | operation.options.model_json_schema()["properties"],
         "additionalProperties": False,
         "anyOf": [{"required": names} for names in sources],
     }

@@ -1,161 +1,209 @@
 """The routes. Their docstrings are their descriptions in the OpenAPI file."""
 
 import asyncio
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Depends, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import JSONResponse, RedirectResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
-from embedgauge.errors import (
-    ConfigError,
-    NoWorkerError,
-    StorageError,
-)
+from embedgauge.errors import ConfigError, NotFoundError, NoWorkerError, StorageError
 from embedgauge.jobs.job import Outcome
-from embedgauge.server.openapi import BATCH_ERRORS, DELETE_ERRORS, batch_operation, query_parameters
-from embedgauge.server.problems import problems
-from embedgauge.server.requests import ClientLeftError, RouteQuery
+from embedgauge.jobs.operations import FILE_TYPE
+from embedgauge.server.admission import ClientLeftError
+from embedgauge.server.router import Router
 from embedgauge.server.state import AppState
-from embedgauge.wire.comparison import Comparison
+from embedgauge.verdict.baseline import write_baseline_file
 from embedgauge.wire.models import ModelList
-from embedgauge.wire.options import Name
+from embedgauge.wire.options import Name, OptionSet
+from embedgauge.wire.probes import ProbeList
 from embedgauge.wire.reply import Reply
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
 
-router = APIRouter()
+route = Router()
+
+_DELETION = {"status": 204, "errors": (NotFoundError, StorageError)}
 
 
-class BaselineQuery(RouteQuery):
+async def _service(request: Request) -> AppState:
+    service: AppState = request.app.state.service
+    return service
+
+
+Service = Annotated[AppState, Depends(_service)]
+
+
+class BaselineQuery(OptionSet):
     encoder: Name = Field("default", min_length=1, description="The baseline's encoder")
     dataset: Name = Field("default", min_length=1, description="The baseline's dataset")
 
 
-class SeriesQuery(RouteQuery):
+class SeriesQuery(OptionSet):
     encoder: Name = Field(min_length=1, description="The encoder whose series go")
     version: Name | None = Field(None, description="Only those of this version")
     dataset: Name | None = Field(None, description="Only those of this dataset")
 
 
-@router.post(
-    "/score",
-    response_model=ScoreResult,
-    responses=BATCH_ERRORS,
-    openapi_extra=batch_operation("score"),
-)
-async def score(request: Request) -> Response:
+class RefusalQuery(OptionSet):
+    encoder: Name = Field("default", min_length=1, description="The encoder that made the batch")
+    code: Literal["non_finite"] = Field(description="Why its sender refused it")
+
+
+class ProbeQuery(OptionSet):
+    name: Name = Field(description="The probe's name")
+
+
+@route("POST", "/score", "scorer", operation="score")
+async def score(request: Request, service: Service) -> Response:
     """Scores one batch, judges it against its baseline, and exports the result to /metrics."""
-    outcome = await _run_job(request)
+    outcome = await _run_job(request, service)
     assert isinstance(outcome.reply, ScoreResult)
     request.state.verdict = outcome.reply.verdict and outcome.reply.verdict.status
     key = request.headers.get("idempotency-key")
-    return _json(await _parts(request).monitor.record(outcome.reply, outcome.options, key))
+    return _json(
+        await service.monitor.record(
+            outcome.reply, outcome.options, key, baseline=outcome.baseline_digest
+        )
+    )
 
 
-@router.post(
-    "/compare",
-    response_model=Comparison,
-    responses=BATCH_ERRORS,
-    openapi_extra=batch_operation("compare"),
-)
-async def compare(request: Request) -> Response:
+@route("POST", "/compare", "scorer", operation="compare")
+async def compare(request: Request, service: Service) -> Response:
     """Gates a candidate encoder against the current one on the same rows. Records nothing."""
-    return _json((await _run_job(request)).reply)
+    return _json((await _run_job(request, service)).reply)
 
 
-@router.put(
-    "/baselines",
-    response_model=BaselineInfo,
-    responses=BATCH_ERRORS,
-    openapi_extra=batch_operation("baseline"),
-)
-async def set_baseline(request: Request) -> Response:
+@route("POST", "/refusals", "scorer", query=RefusalQuery, status=204)
+async def count_refusal(request: Request, service: Service) -> None:
+    """Counts a batch that its sender would not send, so that the same alert fires as if it had."""
+    service.monitor.count_refusal(request.state.query.encoder, request.state.query.code)
+
+
+@route("PUT", "/baselines", "admin", operation="baseline")
+async def set_baseline(request: Request, service: Service) -> Response:
     """Makes a batch the baseline of its encoder and dataset, for every version."""
-    outcome = await _run_job(request)
-    assert isinstance(outcome.reply, BaselineInfo)
-    assert outcome.baseline_payload is not None
-    store = _parts(request).store
-    await asyncio.to_thread(store.put_baseline, outcome.reply, outcome.baseline_payload)
-    return _json(outcome.reply)
+    return await _keep_baseline(await _run_job(request, service), service)
 
 
-@router.get("/baselines", responses=problems(StorageError))
-async def list_baselines(request: Request) -> BaselineList:
+@route("PUT", "/baselines/file", "admin", operation="import", query=BaselineQuery)
+async def import_baseline(request: Request, service: Service) -> Response:
+    """Stores an exported baseline, for its own encoder and dataset unless others are given."""
+    return await _keep_baseline(await _run_job(request, service), service)
+
+
+@route(
+    "GET",
+    "/baselines/file",
+    "admin",
+    query=BaselineQuery,
+    errors=[NotFoundError, StorageError],
+    media_type=FILE_TYPE,
+)
+async def export_baseline(request: Request, service: Service) -> Response:
+    """A baseline as one file. It holds a sample of the vectors, so it takes the admin token."""
+    query: BaselineQuery = request.state.query
+    stored = await asyncio.to_thread(service.store.export_baseline, query.encoder, query.dataset)
+    return Response(await asyncio.to_thread(write_baseline_file, *stored), media_type=FILE_TYPE)
+
+
+@route("GET", "/baselines", "scorer", errors=[StorageError])
+async def list_baselines(service: Service) -> BaselineList:
     """Every stored baseline."""
-    return BaselineList(baselines=await asyncio.to_thread(_parts(request).store.list_baselines))
+    return BaselineList(baselines=await asyncio.to_thread(service.store.list_baselines))
 
 
-@router.delete(
-    "/baselines",
-    status_code=204,
-    responses=DELETE_ERRORS,
-    openapi_extra={"parameters": query_parameters(BaselineQuery)},
-)
-async def delete_baseline(request: Request) -> None:
+@route("DELETE", "/baselines", "admin", query=BaselineQuery, **_DELETION)
+async def delete_baseline(request: Request, service: Service) -> None:
     """Removes a baseline, and with it the verdict gauges of its encoder and dataset."""
-    parts, query = _parts(request), BaselineQuery.of(request.scope)
-    await asyncio.to_thread(parts.store.delete_baseline, query.encoder, query.dataset)
-    await parts.monitor.forget_verdicts(query.encoder, query.dataset)
+    query: BaselineQuery = request.state.query
+    await asyncio.to_thread(service.store.delete_baseline, query.encoder, query.dataset)
+    await service.monitor.forget_verdicts(query.encoder, query.dataset)
 
 
-@router.delete(
-    "/series",
-    status_code=204,
-    responses=DELETE_ERRORS,
-    openapi_extra={"parameters": query_parameters(SeriesQuery)},
-)
-async def delete_series(request: Request) -> None:
+@route("DELETE", "/series", "admin", query=SeriesQuery, **_DELETION)
+async def delete_series(request: Request, service: Service) -> None:
     """Removes a retired encoder from /metrics, which ends its alerts. Its baselines stay."""
-    query = SeriesQuery.of(request.scope)
-    await _parts(request).monitor.delete(query.encoder, query.version, query.dataset)
+    query: SeriesQuery = request.state.query
+    await service.monitor.delete(query.encoder, query.version, query.dataset)
 
 
-@router.get("/models", responses=problems(ConfigError))
-async def list_models(request: Request) -> ModelList:
+@route("GET", "/models", "scorer", errors=[ConfigError])
+async def list_models(service: Service) -> ModelList:
     """The ONNX encoders that `model` and `inputs` can run in place of vectors."""
-    return await asyncio.to_thread(_parts(request).models.list_models)
+    return await asyncio.to_thread(service.models.list_models)
 
 
-@router.get(
-    "/metrics",
-    response_class=Response,
-    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
-)
-async def metrics(request: Request) -> Response:
+@route("GET", "/probes", "scorer")
+async def list_probes(service: Service) -> ProbeList:
+    """Each probe with its last run: the scores and the verdict, or why it failed."""
+    return service.probes.list_probes()
+
+
+@route("DELETE", "/probes/reference", "admin", query=ProbeQuery, **_DELETION)
+async def reset_probe(request: Request, service: Service) -> None:
+    """Forgets the reference run and runs the probe. Its next good run is the new reference."""
+    await service.probes.reset(request.state.query.name)
+
+
+@route("GET", "/metrics", "scraper", media_type="text/plain", polled=True)
+async def metrics(service: Service) -> Response:
     """Scores, verdicts and the service's health, for Prometheus."""
-    service = _parts(request).metrics
-    service.sample()
-    text = await asyncio.to_thread(generate_latest, service.registry)
+    service.metrics.sample()
+    text = await asyncio.to_thread(generate_latest, service.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.get("/healthz")
+@route("GET", "/healthz", "anyone", polled=True)
 async def liveness() -> Health:
     """Answers as long as the process does."""
     return Health()
 
 
-@router.get("/readyz", responses=problems(NoWorkerError))
-async def readiness(request: Request) -> Health:
+@route("GET", "/readyz", "anyone", errors=[NoWorkerError], polled=True)
+async def readiness(service: Service) -> Health:
     """Succeeds only while a worker is warm."""
-    if not _parts(request).pool.status().ready:
+    if not service.pool.status().ready:
         raise NoWorkerError("no worker is warm; they are starting, or the log says why they cannot")
     return Health()
 
 
-def _parts(request: Request) -> AppState:
-    parts: AppState = request.app.state.parts
-    return parts
+@route("GET", "/", "anyone", in_openapi=False)
+async def home() -> Response:
+    return RedirectResponse("docs")
+
+
+@route("GET", "/docs", "anyone", in_openapi=False)
+async def docs() -> Response:
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="embedgauge",
+        swagger_ui_parameters={"tryItOutEnabled": True},
+    )
+
+
+@route("GET", "/openapi.json", "anyone", in_openapi=False)
+async def openapi(request: Request) -> Response:
+    return JSONResponse(request.app.openapi())
 
 
 def _json(reply: Reply) -> Response:
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
-async def _run_job(request: Request) -> Outcome:
+async def _keep_baseline(outcome: Outcome, service: AppState) -> Response:
+    assert isinstance(outcome.reply, BaselineInfo)
+    assert outcome.baseline_payload is not None
+    await asyncio.to_thread(service.store.put_baseline, outcome.reply, outcome.baseline_payload)
+    return _json(outcome.reply)
+
+
+async def _run_job(request: Request, service: AppState) -> Outcome:
     """Drops the work if the client leaves, which by itself would not cancel a handler."""
-    work = asyncio.ensure_future(_parts(request).pool.run(request.state.job))
+    work = asyncio.ensure_future(service.pool.run(request.state.job))
     # The body has been read, so the only message left to receive is the disconnect.
     departure = asyncio.ensure_future(request.receive())
     try:

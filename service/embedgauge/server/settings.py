@@ -110,9 +110,9 @@ class Settings(OptionSet):
         try:
             return cls.parse({}, variables | dict(flags))
         except InvalidOptionError as error:
-            name, _, reason = error.detail.partition(":")
+            name = str(error.option)
             source = f"--{name.replace('_', '-')}" if name in flags else variable_of(name)
-            raise InvalidOptionError(f"{source}:{reason}") from None
+            raise InvalidOptionError(error.reason, source) from None
 
     @property
     def limits(self) -> Limits:

@@ -8,13 +8,12 @@ from embedgauge.exporter.collector import MonitorCollector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.probes.service import Probes
 from embedgauge.server.access import Tokens
+from embedgauge.server.admission import Queue
 from embedgauge.server.metrics import ServiceMetrics
-from embedgauge.server.queue import Queue
 from embedgauge.server.settings import Settings
 from embedgauge.storage.store import Store
 from embedgauge.workers.config import PoolConfig
-from embedgauge.workers.create import create_pool
-from embedgauge.workers.pool import Pool
+from embedgauge.workers.pool import Pool, create_pool
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,13 @@ class AppState:
     metrics: ServiceMetrics
 
 
-def build_parts(settings: Settings, store: Store, environment: Mapping[str, str]) -> AppState:
+def build_state(settings: Settings, store: Store, environment: Mapping[str, str]) -> AppState:
     """Raises for whatever is misconfigured, and starts nothing."""
     tokens = Tokens.load(settings, environment)
     models = ModelRepository(settings.models)
     monitor = Monitor(store, score_ttl=settings.score_ttl, max_score_sets=settings.max_score_sets)
     queue = Queue(settings.max_queue_jobs, settings.max_queue_bytes, settings.deadline)
-    pool = create_pool(_pool_config(settings), store.find_baseline)
+    pool = create_pool(_pool_config(settings), store.fetch_baseline)
     probes = Probes(
         settings.probes,
         pool=pool,

@@ -1,13 +1,11 @@
 """What a pool is built from."""
 
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
+from embedgauge import __version__
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
-
-VERSION = metadata.version("embedgauge")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Setup:
     device: str
     threads: int
     # The front's. A worker from another release may not score alike.
-    version: str = VERSION
+    version: str = __version__
 
     @property
     def environment(self) -> dict[str, str]:

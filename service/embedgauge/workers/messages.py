@@ -5,7 +5,6 @@ front answers, and ends with `Done` or `Failed`. Answering with `Stop` abandons 
 """
 
 from dataclasses import dataclass
-from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
 from embedgauge.errors import EmbedgaugeError
@@ -17,10 +16,7 @@ Parcel: TypeAlias = object
 
 @dataclass(frozen=True, eq=False)
 class RunJob:
-    """The body travels apart from its job, as pickle would otherwise copy it whole."""
-
     job: Job
-    body: PickleBuffer
     ready_workers: int
 
 
@@ -33,10 +29,11 @@ class RunShare:
 
 @dataclass(frozen=True)
 class FindBaseline:
-    """Answered with the payload, or None."""
+    """Answered as by a `FetchBaseline`."""
 
     encoder: str
     dataset: str
+    held: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)

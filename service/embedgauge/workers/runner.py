@@ -4,8 +4,9 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from embedgauge import __version__
 from embedgauge.errors import DeviceError, EmbedgaugeError
-from embedgauge.workers.config import VERSION, Setup
+from embedgauge.workers.config import Setup
 from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.messages import Done, Failed, Parcel, Question, Stop, Task
 
@@ -62,8 +63,8 @@ class Runner:
         return None if self._tasks is None else self._tasks.gpu_memory()
 
     def _warm_up(self, setup: Setup) -> "Tasks":
-        if setup.version != VERSION:
-            raise DeviceError(f"it has embedgauge {VERSION}, and the service {setup.version}")
+        if setup.version != __version__:
+            raise DeviceError(f"it has embedgauge {__version__}, and the service {setup.version}")
         # Imported here, so that a broken torch is reported to the front like any other fault.
         from embedgauge.workers.tasks import Tasks
 

@@ -50,12 +50,12 @@ class Scheduler:
         while True:
             worker = await self.lease(first=True)
             try:
-                while not worker.fate and worker.heard_at < lost_at:
+                while not worker.exit_reason and worker.heard_at < lost_at:
                     await asyncio.sleep(_POLL_SECONDS)
             except asyncio.CancelledError:
                 self._free(worker)
                 raise
-            if not worker.fate:
+            if not worker.exit_reason:
                 return worker
 
     async def borrow(self) -> Worker:

@@ -2,16 +2,24 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from embedgauge.workers.config import Setup
 from embedgauge.workers.link import Link, LinkError, Transport
 from embedgauge.workers.messages import Failed
-from embedgauge.workers.pool import WorkerStatus
 from embedgauge.workers.worker import Worker, log
 
 _START_SECONDS = 300
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    device: str
+    ready: bool
+    busy: bool
+    gpu_memory_bytes: int | None = None
 
 
 class Slot:
@@ -32,7 +40,7 @@ class Slot:
     @property
     def worker(self) -> Worker | None:
         """The worker, while it is warm and well."""
-        return self._worker if self._worker and not self._worker.fate else None
+        return self._worker if self._worker and not self._worker.exit_reason else None
 
     def status(self) -> WorkerStatus:
         if worker := self.worker:
@@ -43,7 +51,7 @@ class Slot:
         device, pause = self._setup.device, _FIRST_PAUSE_SECONDS
         while True:
             try:
-                fate = await self._live_one_life()
+                exit_reason = await self._live_one_life()
             except LinkError as error:
                 log.error("A worker on %s cannot start: %s. Next try in %g s", device, error, pause)
                 self.trouble = str(error)
@@ -51,7 +59,7 @@ class Slot:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
-                log.warning("Replacing a worker on %s: %s", device, fate)
+                log.warning("Replacing a worker on %s: %s", device, exit_reason)
                 pause = _FIRST_PAUSE_SECONDS
             self._on_restart()
 
@@ -63,7 +71,7 @@ class Slot:
             self._worker, self.trouble = Worker(link), None
             self._on_change()
             await self._worker.watch(self._setup.config.worker_timeout)
-            return self._worker.fate
+            return self._worker.exit_reason
         finally:
             self._worker = None
             link.kill()

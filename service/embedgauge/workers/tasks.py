@@ -9,10 +9,9 @@ import torch
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.engine.compute import Compute, T, Work
 from embedgauge.errors import DeviceError, EmbedgaugeError
-from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.context import BaselineCache, JobContext
 from embedgauge.jobs.operations import run_job
 from embedgauge.scores.selfcheck import self_check
-from embedgauge.verdict.baseline import Baseline
 from embedgauge.workers.config import Setup
 from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.messages import (
@@ -57,7 +56,7 @@ class Tasks:
             limits=config.limits,
             sensitivity=config.sensitivity,
             models=ModelRepository(config.models),
-            find_baseline=self._find_baseline,
+            find_baseline=BaselineCache(lambda *key: front.ask(FindBaseline(*key))).find,
         )
 
     def run(self, task: Task) -> object:
@@ -66,12 +65,7 @@ class Tasks:
             # By value: what a worker publishes is lost with it.
             return to_frames(work(self._compute, task.index, task.count))
         compute = replace(self._compute, ready_workers=task.ready_workers)
-        job = replace(task.job, body=bytes(task.body))
-        return run_job(job, replace(self._context, compute=compute))
-
-    def _find_baseline(self, encoder: str, dataset: str) -> Baseline | None:
-        payload = self._front.ask(FindBaseline(encoder, dataset))
-        return None if payload is None else Baseline.decode(payload)
+        return replace(run_job(task.job, replace(self._context, compute=compute)), batch=None)
 
     def as_error(self, fault: Exception) -> EmbedgaugeError:
         if isinstance(fault, EmbedgaugeError):

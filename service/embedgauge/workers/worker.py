@@ -24,7 +24,7 @@ class Worker:
         self._turn: asyncio.Task[object] | None = None
         self._retired: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._silent_beats = 0
-        self.fate: str | None = None
+        self.exit_reason: str | None = None
         self.busy = False
         self.heard_at = time.monotonic()
         self.gpu_memory: int | None = None
@@ -48,7 +48,7 @@ class Worker:
 
     async def settle(self, grace: float) -> None:
         """Stops an unfinished task: kindly if the worker heeds within `grace` seconds."""
-        if self._turn is None or self.fate:
+        if self._turn is None or self.exit_reason:
             return
         self._link.interrupt(self._tasks)
         try:
@@ -63,9 +63,9 @@ class Worker:
         else:
             self._turn = None
 
-    def retire(self, fate: str) -> None:
-        if self.fate is None:
-            self.fate = fate
+    def retire(self, exit_reason: str) -> None:
+        if self.exit_reason is None:
+            self.exit_reason = exit_reason
             self._link.kill()
             self._retired.set_result(None)
 
@@ -73,7 +73,7 @@ class Worker:
         """Returns when the worker is gone and its link is no longer in use."""
         listening = asyncio.create_task(self._listen())
         try:
-            while not self.fate:
+            while not self.exit_reason:
                 # Counted in beats, so that a pause of the front itself is not held against it.
                 await asyncio.wait([self._retired], timeout=HEARTBEAT_SECONDS)
                 self._silent_beats += 1
@@ -97,8 +97,8 @@ class Worker:
             self.retire(str(error))
 
     async def _exchange(self, message: object) -> object:
-        if self.fate:
-            raise LinkError(self.fate, retry=True)
+        if self.exit_reason:
+            raise LinkError(self.exit_reason, retry=True)
         self._turn = asyncio.create_task(self._take_turn(message))
         self._turn.add_done_callback(_take_note)
         return await asyncio.shield(self._turn)
@@ -108,9 +108,11 @@ class Worker:
             reply = await self._link.exchange(message)
         except LinkError as error:
             self.retire(str(error))
-            raise LinkError(str(self.fate), retry=error.retry) from error
+            raise LinkError(str(self.exit_reason), retry=error.retry) from error
         except asyncio.CancelledError:
-            raise LinkError(str(self.fate)) from None  # by `watch`; the caller was not cancelled
+            raise LinkError(
+                str(self.exit_reason)
+            ) from None  # by `watch`; the caller was not cancelled
         self.heard_at = time.monotonic()
         if isinstance(reply, Failed) and reply.trace:
             log.error("A job failed in its worker:\n%s", reply.trace)

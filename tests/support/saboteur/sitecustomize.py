@@ -43,8 +43,8 @@ def _sabotage(folder):
 
     def faulty_job(job, context):
         with (folder / "jobs").open("a") as trace:
-            print(job.query.get("encoder"), file=trace)
-        match job.query.get("version"):
+            print(job.options.encoder, file=trace)
+        match job.options.version:
             case "hold":
                 _hold(folder, context.compute.progress)
             case "hold-deaf":
@@ -52,7 +52,7 @@ def _sabotage(folder):
             case "break-context":
                 _break_context(context.compute.device)
             case "bug":
-                raise KeyError(job.query["dataset"])
+                raise KeyError(job.options.dataset)
             case "out-of-memory":
                 raise MemoryError
         return run_job(job, context)

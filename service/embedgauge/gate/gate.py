@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 
 from embedgauge.batch import Batch
-from embedgauge.compare.breakdown import Breakdown, break_down
-from embedgauge.compare.interval import (
+from embedgauge.engine.compute import Compute
+from embedgauge.gate.breakdown import Breakdown, break_down
+from embedgauge.gate.interval import (
     FEWEST_ROWS,
     Change,
     Uncertainty,
@@ -13,9 +14,8 @@ from embedgauge.compare.interval import (
     row_terms,
     uncertainty,
 )
-from embedgauge.compare.outcome import decide
-from embedgauge.compare.pairing import Pair, pair_rows
-from embedgauge.engine.compute import Compute
+from embedgauge.gate.outcome import decide
+from embedgauge.gate.pairing import Pair, pair_rows
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Estimate, Measurement, Request
 from embedgauge.scores.table import SCORES

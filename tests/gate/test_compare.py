@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 import embedgauge
-from embedgauge.compare.interval import random_splits, student_quantile
-from embedgauge.compare.outcome import decide
 from embedgauge.errors import InvalidInputError
+from embedgauge.gate.interval import random_splits, student_quantile
+from embedgauge.gate.outcome import decide
 from embedgauge.wire.comparison import Compatibility, Gate, ScoreChange
 from tests.support.coverage import Case, coverage, sample, unit
 

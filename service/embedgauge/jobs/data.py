@@ -1,0 +1,124 @@
+"""A job's fields as checked batches. The client checks with this too, so it imports no torch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch, choose_vectors, make_batch
+from embedgauge.batch.limits import Limits
+from embedgauge.batch.search import SearchBatch, make_search_batch
+from embedgauge.errors import InvalidInputError
+from embedgauge.jobs.job import AnyBatch, Fields
+from embedgauge.wire.encode import input_rows
+from embedgauge.wire.fields import SEARCH_FIELDS
+from embedgauge.wire.options import Options
+
+# Runs a model over the inputs of some fields, and gives each field's vectors.
+Embed = Callable[[Any, dict[str, list[Any]]], dict[str, NDArray[np.float32]]]
+
+_SOURCES = ("embeddings", "features", "inputs", "queries")
+# What Python's functions call vectors of either shape.
+_POSITIONAL = ("vectors", "current")
+_COLUMNS = ("labels", "ids", "groups")
+_CANDIDATE_ROWS = ("candidate", "candidate_labels", "candidate_ids")
+_CANDIDATE_SEARCH = ("candidate_queries", "candidate_corpus")
+
+
+def read_batch(data: Fields, options: Options, limits: Limits, embed: Embed) -> AnyBatch:
+    """Everything else is checked before a model runs, which may take long."""
+    given = {name: data.get(name) for name in (*(n for n in _POSITIONAL if n in data), *_SOURCES)}
+    if given["queries"] is None and data.get("corpus") is not None:
+        raise InvalidInputError("queries is missing; a search batch has queries and a corpus")
+    name, source = choose_vectors(**given)
+    model = data.get("model")
+    if name == "queries":
+        _refuse(data, _COLUMNS, "a search batch", "; use the query_ and corpus_ fields")
+        return _read_search(data, source, model, options, limits, embed)
+    _refuse(data, SEARCH_FIELDS, name)
+    if (model is None) == (name == "inputs"):
+        raise InvalidInputError("model and inputs go together, in place of vectors")
+    columns = {column: data.get(column) for column in _COLUMNS}
+    if model is None:
+        return _read_rows(name, source, columns, options, limits)
+    inputs = input_rows(source)
+    batch = _read_rows(name, _stand_in(name, inputs), columns, _decoded(options), limits)
+    assert isinstance(batch, Batch)
+    return replace(batch, vectors=embed(model, {name: inputs})[name])
+
+
+def read_candidate(data: Fields, current: AnyBatch, options: Options, limits: Limits) -> AnyBatch:
+    if isinstance(current, SearchBatch):
+        if isinstance(checked := data.get("candidate"), SearchBatch):
+            return checked
+        _refuse(data, _CANDIDATE_ROWS, "a search batch", "; give candidate_queries or _corpus")
+        queries, corpus = map(data.get, _CANDIDATE_SEARCH)
+        if queries is None and corpus is None:
+            raise InvalidInputError("give candidate_queries, candidate_corpus or both")
+        return current.with_vectors(
+            queries, corpus, vector_encoding=options.vector_encoding, limits=limits
+        )
+    _refuse(data, _CANDIDATE_SEARCH, "labelled rows", "; give candidate")
+    if (vectors := data.get("candidate")) is None:
+        raise InvalidInputError("candidate is missing; give the same rows from the other encoder")
+    columns = {"labels": data.get("candidate_labels"), "ids": data.get("candidate_ids")}
+    return _read_rows("candidate", vectors, columns, options, limits)
+
+
+def _read_rows(
+    name: str, source: Any, columns: Fields, options: Options, limits: Limits
+) -> AnyBatch:
+    if not isinstance(source, Batch | SearchBatch):
+        return make_batch(
+            source,
+            **columns,
+            ignore_labels=options.ignore_labels,
+            vector_encoding=options.vector_encoding,
+            field=name,
+            limits=limits,
+        )
+    if any(column is not None for column in columns.values()):
+        raise InvalidInputError(f"{name} is a Batch, which holds its own labels and ids")
+    return source.ignoring(options.ignore_labels) if isinstance(source, Batch) else source
+
+
+def _read_search(
+    data: Fields, queries: Any, model: Any, options: Options, limits: Limits, embed: Embed
+) -> SearchBatch:
+    fields = {name: data.get(name) for name in SEARCH_FIELDS if name != "queries"}
+    fields["queries"], texts = queries, {}
+    if model is not None and fields["corpus"] is not None:
+        texts = {name: input_rows(fields[name]) for name in ("queries", "corpus")}
+        fields |= {name: _stand_in(name, inputs) for name, inputs in texts.items()}
+        options = _decoded(options)
+    batch = make_search_batch(
+        **fields,
+        ignore_labels=options.ignore_labels,
+        vector_encoding=options.vector_encoding,
+        limits=limits,
+    )
+    if not texts:
+        return batch
+    made = embed(model, texts)
+    if made["queries"].shape[1] > 1:
+        raise InvalidInputError("a search needs one vector a row, and this model makes partitions")
+    return replace(batch, queries=made["queries"][:, 0], corpus=made["corpus"][:, 0])
+
+
+def _stand_in(name: str, inputs: list[Any]) -> NDArray[np.float32]:
+    if not inputs:
+        raise InvalidInputError(f"{name} is empty; give at least one row")
+    return np.zeros((len(inputs), 1), np.float32)
+
+
+def _decoded(options: Options) -> Options:
+    """`vector_encoding` says nothing of the vectors that a model makes."""
+    return options.model_copy(update={"vector_encoding": "float32"})
+
+
+def _refuse(data: Fields, names: Iterable[str], beside: str, remedy: str = "") -> None:
+    for name in names:
+        if name in data and data[name] is not None:
+            raise InvalidInputError(f"{name} cannot go with {beside}{remedy}")
