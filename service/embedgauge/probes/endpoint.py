@@ -19,8 +19,7 @@ from embedgauge.batch.vectors import read_vectors
 from embedgauge.encoders.manifest import Role
 from embedgauge.errors import EndpointError, InvalidInputError, NonFiniteError, quote
 from embedgauge.probes.spec import ProbeSpec
-from embedgauge.wire.json_body import from_base64
-from embedgauge.wire.retry import retry_after
+from embedgauge.wire.reply import retry_after
 
 # How often each passing trouble is tried; None stands for no answer. Waits double from
 # _FIRST_WAIT, so that nine tries outlast a rate limit that is counted by the minute.
@@ -173,11 +172,7 @@ def _openai_vectors(reply: Any) -> list[Any]:
         ) from None
     if [item["index"] for item in items] != list(range(len(items))):
         raise EndpointError("the reply's `index` values repeat or skip, so its order is unknown")
-    # Some compatible servers ignore encoding_format, and send numbers.
-    return [
-        from_base64(f"the reply row {row}", vector) if isinstance(vector, str) else vector
-        for row, vector in enumerate(vectors)
-    ]
+    return vectors
 
 
 def _tei_request(texts: list[str], model: str | None) -> dict[str, Any]:
