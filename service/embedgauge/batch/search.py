@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.batch.labels import Label, Labels, as_text, read_column
+from embedgauge.batch.labels import Label, Labels, as_text, read_column, read_groups, read_labels
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
-from embedgauge.batch.vectors import read_vectors
+from embedgauge.batch.vectors import VectorEncoding, read_vectors
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 
 _Vectors = NDArray[np.float32]
@@ -88,7 +88,7 @@ class SearchBatch:
     judgements: Judgements
     query_ids: list[Label] | None = None
     corpus_ids: list[Label] | None = None
-    # Numbers that the two sides share, or NONE for a row in no group.
+    # Numbers that the two sides share, with NONE for a document in no query's group.
     query_groups: _Integers | None = None
     corpus_groups: _Integers | None = None
     # The corpus's rows that the user's index returned, with NONE for any other id and as padding.
@@ -122,8 +122,8 @@ class SearchBatch:
         if self.query_groups is None or self.corpus_groups is None:
             return np.zeros(np.broadcast_shapes(np.shape(queries), documents.shape), bool)
         groups = self.corpus_groups.take(documents, mode="clip")
-        grouped = (documents >= 0) & (documents < self.documents) & (groups != NONE)
-        return np.asarray(grouped & (groups == self.query_groups[queries]))
+        present = (documents >= 0) & (documents < self.documents)
+        return np.asarray(present & (groups == self.query_groups[queries]))
 
     def relevant(self, query: int) -> tuple[_Integers, _Integers]:
         """The documents that the query should find, ascending, and their grades."""
@@ -163,14 +163,14 @@ class SearchBatch:
         )
 
     def with_vectors(
-        self, queries: Any = None, corpus: Any = None, *, limits: Limits = DEFAULT_LIMITS
+        self, queries: Any = None, corpus: Any = None, *, vector_encoding: VectorEncoding = "float32", limits: Limits = DEFAULT_LIMITS
     ) -> "SearchBatch":
         """The same rows from a candidate encoder. A side that is left out is unchanged."""
-        new_queries, new_corpus = self.queries, self.corpus
+        new_queries, new_corpus, warnings = self.queries, self.corpus, dict(self.warnings)
         if queries is not None:
-            new_queries = read_vectors("candidate_queries", queries, 2, limits)
+            new_queries = read_vectors("candidate_queries", queries, 2, limits, vector_encoding, warnings)
         if corpus is not None:
-            new_corpus = _read_corpus("candidate_corpus", corpus, limits)
+            new_corpus = _read_corpus("candidate_corpus", corpus, limits, vector_encoding, warnings)
         for name, new, rows in (
             ("queries", new_queries, self.rows),
             ("corpus", new_corpus, self.documents),
@@ -186,7 +186,7 @@ class SearchBatch:
             "queries" if queries is None else "candidate_queries",
             new_queries.shape[1],
         )
-        return replace(self, queries=new_queries, corpus=new_corpus)
+        return replace(self, queries=new_queries, corpus=new_corpus, warnings=warnings)
 
 
 def make_search_batch(
@@ -202,6 +202,7 @@ def make_search_batch(
     corpus_groups: Any = None,
     results: Any = None,
     ignore_labels: Sequence[Label] = (),
+    vector_encoding: VectorEncoding = "float32",
     limits: Limits = DEFAULT_LIMITS,
 ) -> SearchBatch:
     """Checks what a user gave."""
@@ -219,18 +220,20 @@ def make_search_batch(
         )
     if corpus_groups is not None and query_groups is None:
         raise InvalidInputError("corpus_groups needs query_groups, to tell which query skips which")
-    queries, corpus = (
-        read_vectors("queries", queries, 2, limits),
-        _read_corpus("corpus", corpus, limits),
-    )
+    warnings: dict[str, str] = {}
+    queries = read_vectors("queries", queries, 2, limits, vector_encoding, warnings)
+    corpus = _read_corpus("corpus", corpus, limits, vector_encoding, warnings)
     _check_dimensions("corpus", corpus.shape[1], "queries", queries.shape[1])
     sizes = queries.shape[0], corpus.shape[0]
     asked, stored = _Ids("query", query_ids, sizes[0]), _Ids("corpus", corpus_ids, sizes[1])
-    warnings: dict[str, str] = {}
     if qrels is not None:
         judgements = _read_qrels(qrels, asked, stored, warnings)
     elif query_labels is not None:
-        judgements = _read_labels(query_labels, corpus_labels, sizes, ignore_labels)
+        judgements = _read_labels(
+            read_labels("query_labels", query_labels, sizes[0], ignore_labels),
+            read_labels("corpus_labels", corpus_labels, sizes[1], ignore_labels),
+            warnings,
+        )
     else:
         judgements = Judgements.of(np.full(sizes[0], NONE), np.empty((0, 3), np.int64))
     batch = SearchBatch(
@@ -252,9 +255,9 @@ def make_search_batch(
     return batch
 
 
-def _read_corpus(name: str, corpus: Any, limits: Limits) -> _Vectors | StreamedCorpus:
+def _read_corpus(name: str, corpus: Any, limits: Limits, encoding: VectorEncoding, warnings: dict[str, str]) -> _Vectors | StreamedCorpus:
     if not isinstance(corpus, StreamedCorpus):
-        return read_vectors(name, corpus, 2, limits)
+        return read_vectors(name, corpus, 2, limits.for_corpus(), encoding, warnings)
     if not corpus.rows:
         raise InvalidInputError(f"{name} is empty; give at least one document")
     return corpus
@@ -389,37 +392,29 @@ def _read_qrels(qrels: Any, asked: _Ids, stored: _Ids, warnings: dict[str, str])
     return Judgements.of(np.arange(asked.rows), np.array(judged, np.int64).reshape(-1, 3), missing)
 
 
-def _shared_codes(
-    name: str, columns: tuple[Any, Any], sizes: tuple[int, int], ignored: Sequence[Label] = ()
-) -> tuple[_Integers, _Integers, str | None]:
-    """Numbers for both sides' labels or groups, by their text, and an example if none is shared.
-
-    A document whose text no query has gets NONE.
-    """
-    asked, stored = (
-        Labels.of(read_column(f"{side}_{name}", column, rows))
-        for side, column, rows in zip(("query", "corpus"), columns, sizes, strict=True)
-    )
-    skipped = set(map(as_text, ignored))
-    code = {text: code for code, text in enumerate(asked.names) if text not in skipped}
-    ours, theirs = (
-        np.array([*(code.get(text, NONE) for text in side.names), NONE])[side.codes]
-        for side in (asked, stored)
-    )
-    if (theirs != NONE).any():
-        return ours, theirs, None
+def _shared_codes(name: str, asked: Labels, stored: Labels) -> tuple[_Integers, str | None]:
+    """The documents' labels or groups in the queries' numbers, and examples if none is shared."""
+    code = {text: code for code, text in enumerate(asked.names)}
+    codes = np.array([*(code.get(text, NONE) for text in stored.names), NONE])[stored.codes]
+    if (codes != NONE).any():
+        return codes, None
     shown = [quote(side.names[0]) if side.names else "none" for side in (asked, stored)]
-    return ours, theirs, f"query_{name} has {shown[0]} and corpus_{name} has {shown[1]}"
+    return codes, f"query_{name} has {shown[0]} and corpus_{name} has {shown[1]}"
 
 
-def _read_labels(
-    asked: Any, stored: Any, sizes: tuple[int, int], ignored: Sequence[Label]
-) -> Judgements:
-    topics, of_documents, unmatched = _shared_codes("labels", (asked, stored), sizes, ignored)
+def _read_labels(asked: Labels, stored: Labels, warnings: dict[str, str]) -> Judgements:
+    topics, unmatched = _shared_codes("labels", asked, stored)
     if unmatched:
         raise InvalidInputError(f"no label matches: {unmatched}; labels match by their text")
-    rows = np.arange(sizes[1])
-    return Judgements.of(topics, np.stack([of_documents, rows, np.ones_like(rows)], axis=1))
+    if placeholder := asked.warnings().get("placeholder_label"):
+        warnings["placeholder_label"] = placeholder
+    if stored.missing:
+        warnings["unlabelled_rows"] = (
+            f"{stored.missing:,} of {len(topics):,} documents have no label; "
+            "they are searched, and are relevant to no query"
+        )
+    rows = np.arange(len(topics))
+    return Judgements.of(asked.codes, np.stack([topics, rows, np.ones_like(rows)], axis=1))
 
 
 def _read_groups(
@@ -427,12 +422,13 @@ def _read_groups(
 ) -> tuple[_Integers | None, _Integers | None]:
     if asked is None:
         return None, None
+    ours = read_groups("query_groups", asked, sizes[0])
     if stored is None:
-        return Labels.of(read_column("query_groups", asked, sizes[0])).codes, None
-    ours, theirs, unmatched = _shared_codes("groups", (asked, stored), sizes)
+        return ours.codes, None
+    theirs, unmatched = _shared_codes("groups", ours, read_groups("corpus_groups", stored, sizes[1]))
     if unmatched:
         warnings["unmatched_groups"] = f"no document is skipped, as no group matches: {unmatched}"
-    return ours, theirs
+    return ours.codes, theirs
 
 
 def _read_results(results: Any, queries: int, stored: _Ids, warnings: dict[str, str]) -> _Integers:

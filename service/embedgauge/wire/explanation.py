@@ -40,6 +40,23 @@ class PartitionReport(Reply):
     precision_at_1: float | None
 
 
+class RankedDocument(Reply):
+    id: Label
+    rank: int | None = Field(description="From 1; null past the deepest cutoff that was asked for")
+    grade: int = Field(description="0 if it is not relevant")
+    in_corpus: bool = True
+
+
+class QueryReport(Reply):
+    id: Label
+    score: float = Field(description="Its ndcg@10")
+    relevant: int = Field(description="How many relevant documents it has")
+    found: list[RankedDocument] = Field(description="Its first 10 documents")
+    missed: list[RankedDocument] = Field(
+        description="Up to 10 relevant documents that are not among those, highest grade first"
+    )
+
+
 class Explanation(Reply):
     classes: list[ClassReport] = []
     classes_omitted: int = 0
@@ -48,4 +65,6 @@ class Explanation(Reply):
     conflicting_duplicates_omitted: int = 0
     partitions: list[PartitionReport] = []
     partitions_omitted: int = 0
+    worst_queries: list[QueryReport] | None = optional("For a search batch, in place of the rest")
+    worst_queries_omitted: int | None = optional("How many more fall short of the ideal order")
     reason: str | None = optional("Why there is nothing to explain")

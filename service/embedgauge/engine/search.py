@@ -1,0 +1,316 @@
+"""Exact search: each query's nearest documents, from one pass over the corpus in pieces.
+
+A cheap product of rounded coordinates bounds every pair's value from above. Only a pair whose bound
+reaches the query's list gets its exact value, which alone decides. A value is minus half the
+squared distance, the dot product, or the cosine less 1. Its sum is rounded once, at the end, so
+it does not depend on the order of the dimensions or on where the pair lies in a tile.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from embedgauge.batch.search import NONE, SearchBatch
+from embedgauge.engine.devices import upload
+from embedgauge.engine.order import Floats, Integers, Vectors
+from embedgauge.scores.table import Metric
+
+# A list's entry is grade << GRADE_SHIFT | row. Of two equal values, the lower entry ranks first.
+GRADE_SHIFT = 40
+# A cosine this close to 1 is taken from the distance between the unit vectors, which keeps the
+# digits of a nearly collapsed encoder. One that is closer than float64 can make them is 1.
+NEAR, PARALLEL = 1e-4, 1e-28
+
+_PIECE_VALUES = 1 << 23
+_SAMPLE = 63
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """Each query's nearest documents, best first. A short list is padded with NONE, -inf and 0."""
+
+    documents: Integers
+    values: Floats
+    grades: Integers
+    # The values of the documents in the batch's `results`.
+    result_values: Floats | None
+
+    @classmethod
+    def join(cls, parts: list["Ranking"]) -> "Ranking":
+        """The lists of several runs of queries."""
+        results = [part.result_values for part in parts if part.result_values is not None]
+        return cls(
+            np.concatenate([part.documents for part in parts]),
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.grades for part in parts]),
+            np.concatenate(results) if results else None,
+        )
+
+
+class Piece:
+    """Some rows of the corpus, on the device."""
+
+    def __init__(
+        self, batch: SearchBatch, start: int, vectors: NDArray[np.float32], device: torch.device
+    ) -> None:
+        self.start, self.array, self.vectors = start, vectors, upload(vectors, device)
+        self.stop, self._batch = start + len(vectors), batch
+
+    @cached_property
+    def copies(self) -> tuple[Integers, Integers]:
+        """The rows in an order that keeps equal ones together, and the edges of those runs.
+
+        The order is the hashes', so a sorted corpus is searched as fast as a shuffled one.
+        """
+        hashes = Vectors(self.array, False, self.vectors.device).hashes()
+        order = np.argsort(hashes, kind="stable")
+        same = np.flatnonzero(np.diff(hashes[order]) == 0)
+        begins = np.ones(len(order) + 1, bool)
+        for pairs in _runs(len(same), (1 << 16) // self.array.shape[1]):
+            these, those = order[same[pairs]], order[same[pairs] + 1]
+            begins[same[pairs] + 1] = (self.array[these] != self.array[those]).any(axis=1)
+        return order, np.flatnonzero(begins)
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of queries, each with its grade for every row here. A skipped row's is NONE."""
+        batch, device, rows = self._batch, self.vectors.device, len(self.array)
+        judged = batch.judgements
+        here = np.flatnonzero((judged.documents >= self.start) & (judged.documents < self.stop))
+        edges = np.searchsorted(here, judged.starts)
+        for queries in _runs(batch.rows, _tile_values(device) // rows):
+            topics, topic_of = np.unique(judged.topics[queries], return_inverse=True)
+            counts = edges[topics + 1] - edges[topics]
+            owners = np.repeat(np.arange(len(topics)), counts)
+            found = here[np.arange(len(owners)) + (edges[topics + 1] - counts.cumsum())[owners]]
+            grades = torch.zeros(len(topics), rows, dtype=torch.long, device=device)
+            columns = upload(judged.documents[found] - self.start, device)
+            grades[upload(owners, device), columns] = upload(judged.grades[found], device)
+            grades = grades[upload(topic_of, device)]
+            if batch.query_groups is not None and batch.corpus_groups is not None:
+                own = upload(batch.query_groups[queries], device)[:, None]
+                groups = upload(batch.corpus_groups[self.start : self.stop], device)
+                grades.masked_fill_(groups == own, NONE)
+            yield queries, grades
+
+
+def pieces(batch: SearchBatch, device: torch.device) -> Iterator[Piece]:
+    for start, vectors in batch.pieces(max(1, _PIECE_VALUES // max(batch.dimensions, 128))):
+        yield Piece(batch, start, vectors, device)
+
+
+class Points(NamedTuple):
+    """Float32 vectors, and their exact squared lengths."""
+
+    vectors: Tensor
+    squares: Tensor
+
+
+class Rounded(NamedTuple):
+    """Offsets from a centre: each is `step` times its coordinates, give or take `error`."""
+
+    coordinates: Tensor
+    step: Tensor
+    length: Tensor
+    error: Tensor
+    # The offset's product with the centre.
+    along: Tensor
+
+
+class Screen(NamedTuple):
+    """One side's part in the bounds on a pair's value.
+
+    The pair's `step`s times the product of its coordinates, plus the query's `shift`, plus its
+    `weight` times the document's `shift`, is the value. It is off by at most `slack`, summed like
+    `shift`, plus each side's `error` times the other's `length`.
+    """
+
+    coordinates: Tensor
+    step: Tensor
+    length: Tensor
+    error: Tensor
+    shift: Tensor
+    slack: Tensor
+    weight: Tensor
+
+
+class Ranker:
+    """Keeps each query's list while the pieces go by. This one runs on any device, in torch."""
+
+    def __init__(self, batch: SearchBatch, metric: Metric, depth: int, device: torch.device):
+        self._batch, self._metric, self._device = batch, metric, device
+        self._queries = self._points(upload(batch.queries, device))
+        shape = batch.rows, depth
+        self._values = torch.full(shape, -math.inf, dtype=torch.float64, device=device)
+        self._entries = torch.zeros(shape, dtype=torch.long, device=device)
+        self._of_results = None if batch.results is None else np.full(batch.results.shape, -np.inf)
+
+    def visit(self, piece: Piece, progress: Callable[[float], None]) -> None:
+        documents = self._points(piece.vectors)
+        order, edges = piece.copies
+        distinct = upload(order[edges[:-1]], self._device)
+        self._admit(piece, documents, *self._screens(documents, distinct), progress)
+        if self._of_results is not None and (results := self._batch.results) is not None:
+            places = np.nonzero((results >= piece.start) & (results < piece.stop))
+            pairs = (upload(rows, self._device) for rows in (places[0], results[places] - piece.start))
+            values = self._exact(self._metric, self._queries, documents, *pairs)
+            self._of_results[places] = values.numpy(force=True)
+
+    def finish(self) -> Ranking:
+        values, entries = self._values.numpy(force=True), self._entries.numpy(force=True)
+        order = np.argsort(-values)
+        values, entries = (np.take_along_axis(each, order, axis=1) for each in (values, entries))
+        tied = np.flatnonzero((values[:, 1:] == values[:, :-1]).any(axis=1))
+        entries[tied] = entries[tied[:, None], np.lexsort((entries[tied], -values[tied]))]
+        entries[values == -np.inf] = 0
+        rows = np.where(values == -np.inf, NONE, entries & ((1 << GRADE_SHIFT) - 1))
+        return Ranking(rows, values, entries >> GRADE_SHIFT, self._of_results)
+
+    def _points(self, vectors: Tensor) -> Points:
+        rows = torch.arange(len(vectors), device=self._device)
+        unknown = vectors.new_zeros(len(vectors), dtype=torch.float64)
+        origin = Points(torch.zeros_like(vectors[:1]), unknown)
+        halves = self._exact("euclidean", origin, Points(vectors, unknown), rows * 0, rows)
+        return Points(vectors, halves.abs_().mul_(2))
+
+    def _screens(self, documents: Points, distinct: Tensor) -> tuple[Screen, Screen]:
+        """The queries' and the distinct documents'. Centring keeps the errors small."""
+        queries, cosine = self._queries, self._metric == "cosine"
+        scales = [
+            side.squares.rsqrt().nan_to_num_(posinf=0) if cosine else torch.ones_like(side.squares)
+            for side in (queries, documents)
+        ]
+        sample = distinct[:_SAMPLE]
+        centre = (documents.vectors[sample] * scales[1][sample, None]).median(dim=0).values
+        square, ones = centre.square().sum(), scales[1].new_ones(len(distinct))
+        # How much of the centre each query gives up.
+        weight = scales[0].sign()
+        if self._metric == "dot":
+            chunks = queries.vectors.split(max(1, (1 << 17) // len(centre)))
+            along = torch.cat([chunk.double() @ centre for chunk in chunks])
+            weight = (along / square).nan_to_num_(0, 0, 0)
+        every = torch.arange(len(weight), device=self._device)
+        a = self._round(queries.vectors, every, scales[0], weight, centre)
+        b = self._round(documents.vectors, distinct, scales[1][distinct], ones, centre)
+
+        # Far more than float64 can lose in the steps above and in the exact value.
+        loss = (len(centre) + 1024) * 2.0**-50
+        error = a.error
+        if self._metric == "dot":
+            lost = 2 * loss * queries.squares.sqrt()
+            error, slacks = error + lost, [lost * square.sqrt(), ones * 0]
+            shifts = [a.along + weight * square, b.along]
+        else:
+            shifts = [-side.length.square() / 2 for side in (a, b)]
+            slacks = [loss * side.length * (side.length + cosine) for side in (a, b)]
+        if cosine:
+            # A zero vector's cosine is 0. A zero query's bounds are exact, so its ties cost nothing.
+            shifts = [shifts[0] + weight - 1, shifts[1] + (scales[1][distinct].sign() - 1) / 2]
+            slacks[1] += 2 * PARALLEL + loss * (scales[1][distinct] == 0)
+        return (
+            Screen(a.coordinates, a.step, a.length + a.error, error, shifts[0], slacks[0], weight),
+            Screen(b.coordinates, b.step, b.length, b.error, shifts[1], slacks[1], ones),
+        )
+
+    def _round(
+        self, vectors: Tensor, rows: Tensor, scales: Tensor, weights: Tensor, centre: Tensor
+    ) -> Rounded:
+        """Those rows, each times its scale, less the centre times its weight."""
+        offsets = (vectors[rows] * scales[:, None]).addr_(weights, centre, alpha=-1)
+        length, along = offsets.norm(dim=1), offsets @ centre
+        # Unit vectors stay within float32's range. The error covers the product's roundings too.
+        units = offsets.div_(length.where(length > 0, 1)[:, None]).float()
+        return Rounded(units, length, length, length * (len(centre) + 4) * 2.0**-24, along)
+
+    def _admit(
+        self,
+        piece: Piece,
+        documents: Points,
+        a: Screen,
+        b: Screen,
+        progress: Callable[[float], None],
+    ) -> None:
+        """Puts into the lists the piece's documents that belong there."""
+        order, edges = piece.copies
+        distinct = upload(order[edges[:-1]], self._device)
+        runs = np.empty_like(order)
+        runs[order] = np.repeat(np.arange(len(distinct)), np.diff(edges))
+        run_of, depth = upload(runs, self._device), self._values.shape[1]
+        rows = torch.arange(piece.start, piece.stop, device=self._device)
+
+        def with_list(queries: slice, of_distinct: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
+            of_rows = of_distinct[:, run_of].masked_fill_(skipped, -math.inf)
+            joined = torch.cat([self._values[queries], of_rows], dim=1)
+            return joined, joined.topk(depth, sorted=False).values.amin(dim=1, keepdim=True)
+
+        for queries, grades in piece.tiles():
+            part, skipped = Screen(*(each[queries] for each in a)), grades == NONE
+            rough = (part.coordinates @ b.coordinates.T) * part.step[:, None]
+            rough.mul_(b.step).add_(part.shift[:, None]).addr_(part.weight, b.shift)
+            doubt = torch.addr(part.slack[:, None], part.weight, b.slack)
+            doubt.addr_(part.error, b.length).addr_(part.length, b.error)
+            _, bar = with_list(queries, rough - doubt, skipped)
+            these, those = (rough.add_(doubt) >= bar).nonzero().T
+            rough.fill_(-math.inf)[these, those] = self._exact(
+                self._metric, self._queries, documents, these + queries.start, distinct[those]
+            )
+            values, bar = with_list(queries, rough, skipped)
+            entries = torch.cat([self._entries[queries], grades << GRADE_SHIFT | rows], dim=1)
+            turns = entries.where(values == bar, 1 << 62).masked_fill_(values > bar, -1)
+            kept = turns.topk(depth, largest=False, sorted=False).indices
+            self._values[queries] = values.gather(1, kept)
+            self._entries[queries] = entries.gather(1, kept)
+            progress(queries.stop / self._batch.rows)
+
+    def _exact(
+        self, metric: Metric, queries: Points, documents: Points, these: Tensor, those: Tensor
+    ) -> Tensor:
+        """The value of each pair of rows."""
+        values = queries.squares.new_empty(len(these))
+        for run in _runs(len(these), _tile_values(self._device) // queries.vectors.shape[1]):
+            left, right = queries.vectors[these[run]].double(), documents.vectors[those[run]].double()
+            if metric == "euclidean":
+                values[run] = _sum((left - right).square_()) / -2
+                continue
+            found = _sum(left * right)
+            if metric == "cosine":
+                own, other = queries.squares[these[run]], documents.squares[those[run]]
+                # Squared, the cosines of whole numbers are equal as floats if they are as fractions.
+                cosine = (found.square() / other / own).nan_to_num_(0).sqrt_().copysign_(found)
+                left.div_(own.sqrt()[:, None]).sub_(right.div_(other.sqrt()[:, None]))
+                gap = _sum(left.square_()) / 2
+                found = (cosine - 1).where(cosine <= 1 - NEAR, -gap.where(gap > PARALLEL, 0))
+            values[run] = found
+        return values
+
+
+def start_ranker(batch: SearchBatch, metric: Metric, depth: int, device: torch.device) -> Ranker:
+    from embedgauge.engine.devices import COMPILED_ON
+
+    if device.type not in COMPILED_ON:
+        return Ranker(batch, metric, depth, device)
+    from embedgauge.engine.search_kernel import CompiledRanker
+
+    return CompiledRanker(batch, metric, depth, device)
+
+
+def _sum(terms: Tensor) -> Tensor:
+    """Of each row. Parts on the coarse grid of a large number add exactly, as do the rests."""
+    large = 4 * terms.abs().sum(dim=1, keepdim=True)
+    coarse = (terms + large).sub_(large)
+    return coarse.sum(dim=1) + terms.sub_(coarse).sum(dim=1)
+
+
+def _tile_values(device: torch.device) -> int:
+    return 1 << (20 if device.type == "cpu" else 24)
+
+
+def _runs(count: int, longest: int) -> Iterator[slice]:
+    step = max(1, longest)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))

@@ -1,0 +1,490 @@
+"""Search compiled for this CPU: an integer product, screened while it is still in registers.
+
+Coordinates are rounded to 16 bits, which multiply at twice float32's rate and leave next to nothing
+in doubt. With VNNI, 8 bits multiply at four times that rate. Without it they are no faster than
+16: the one instruction that could do it saturates.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+from itertools import product
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
+from embedgauge.engine.devices import address, upload
+from embedgauge.engine.search import (
+    GRADE_SHIFT,
+    NEAR,
+    PARALLEL,
+    Piece,
+    Points,
+    Ranker,
+    Rounded,
+    Screen,
+)
+from embedgauge.engine.threads import available_lanes, run_lanes
+from embedgauge.scores.table import Metric
+
+_FEATURES = llvm.get_host_cpu_features()
+HAS_VNNI = bool(_FEATURES.get("avx512vnni" if VECTOR_BITS == 512 else "avxvnni"))
+
+_FLOAT, _DOUBLE, _WORD = REALS[32], REALS[64], ir.IntType(32)
+# A tile's sums fill 12 vector registers.
+_LANES = VECTOR_BITS // 32
+_TILE_QUERIES, _TILE_DOCUMENTS = 6, 2 * _LANES
+_QUERIES_AT_ONCE = 171 * _TILE_QUERIES
+_VALUES_WORTH_A_THREAD = 1 << 18
+# The product of two vectors this long fits in 32 bits, however their roundings fall.
+_LENGTH_IN_16_BITS = 32_000
+_POINTS = "queries", "query_squares", "documents", "document_squares"
+
+
+def screen_bits(dimensions: int) -> int:
+    """With more dimensions the values lie closer together, and 8 bits leave too many in doubt."""
+    return 8 if HAS_VNNI and dimensions <= 768 else 16
+
+
+class CompiledRanker(Ranker):
+    """Its lists are heaps, with the worst entry first."""
+
+    def _round(
+        self, vectors: Tensor, rows: Tensor, scales: Tensor, weights: Tensor, centre: Tensor
+    ) -> Rounded:
+        bits, dimensions = screen_bits(len(centre)), len(centre)
+        words = torch.from_numpy(np.zeros((len(rows), -(-dimensions * bits // 32)), np.int32))
+        found = centre.new_empty(4, len(rows))
+        arrays = {"vectors": vectors, "rows": rows, "scales": scales, "weights": weights}
+        arrays |= {"centre": centre, "words": words} | dict(zip(Rounded._fields[1:], found, strict=True))
+        _rounding_kernel(bits).run(arrays, len(rows), dimensions, words.shape[1])
+        return Rounded(words, *found)
+
+    def _exact(
+        self, metric: Metric, queries: Points, documents: Points, these: Tensor, those: Tensor
+    ) -> Tensor:
+        values = queries.squares.new_empty(len(these))
+        arrays = dict(zip(_POINTS, (*queries, *documents), strict=True))
+        arrays |= {"these": these, "those": those, "values": values}
+        _pair_kernel(metric).run(arrays, len(these), queries.vectors.shape[1])
+        return values
+
+    def _admit(
+        self,
+        piece: Piece,
+        documents: Points,
+        a: Screen,
+        b: Screen,
+        progress: Callable[[float], None],
+    ) -> None:
+        batch, judged = self._batch, self._batch.judgements
+        bits, (order, edges) = screen_bits(batch.dimensions), piece.copies
+        # The 8-bit product takes one side without a sign, so the documents are raised by 128.
+        raised = b.coordinates.view(torch.uint8).bitwise_xor_(128) if bits == 8 else b.coordinates
+        excess = a.coordinates.view(torch.int8).sum(dim=1) * (128 if bits == 8 else 0)
+        arrays = dict(zip(_POINTS, (*self._queries, *documents), strict=True))
+        arrays |= _packed("query", a, a.coordinates, _TILE_QUERIES)
+        arrays |= _packed("document", b, raised.view(torch.int32), _TILE_DOCUMENTS)
+        arrays |= {"values": self._values, "entries": self._entries, "excess": excess.int()}
+        columns = {"order": order, "edges": edges, "topics": judged.topics, "starts": judged.starts}
+        columns |= {"judged": judged.documents, "grades": judged.grades}
+        if batch.query_groups is not None and batch.corpus_groups is not None:
+            columns |= {"query_groups": batch.query_groups, "groups": batch.corpus_groups}
+        arrays |= {name: upload(column, self._device) for name, column in columns.items()}
+        _search_kernel(self._metric, bits, "groups" in arrays).run(
+            arrays,
+            batch.rows,
+            batch.dimensions,
+            a.coordinates.shape[1],
+            len(edges) - 1,
+            piece.start,
+            self._values.shape[1],
+            cost=len(order) // 64 + 1,
+            progress=progress,
+        )
+
+
+def _packed(side: str, screen: Screen, words: Tensor, width: int) -> dict[str, Tensor]:
+    """In panels of `width` vectors whose words lie side by side, padded to a whole panel."""
+    (count, size), whole = words.shape, len(words) // width
+    panels = torch.from_numpy(np.zeros((-(-count // width), size, width), np.int32))
+    panels[:whole] = words[: whole * width].view(whole, width, size).mT
+    panels[whole:, :, : count - whole * width] = words[whole * width :].T
+    terms = screen._replace(shift=screen.shift + screen.slack)._asdict()
+    return {f"{side}_panels": panels} | {
+        f"{side}_{name}": torch.nn.functional.pad(terms[name], (0, -count % width))
+        for name in ("step", "length", "error", "shift", "weight")
+    }
+
+
+class _Kernel(Program):
+    """A loop over the rows from `first` to `last`, which finds its arrays by name."""
+
+    def __init__(self, integers: int = 0) -> None:
+        super().__init__(pointers=1, integers=3 + integers)
+        self._table, self.first, self.last, self.dimensions, *self.integers = self.function.args
+        self._arrays: dict[str, Any] = {}
+        body = self.append_basic_block()
+        self.branch(body)
+        self.position_at_end(body)
+
+    def done(self) -> "_Kernel":
+        self._compiled = self.compile()
+        return self
+
+    def run(
+        self,
+        arrays: dict[str, Tensor],
+        rows: int,
+        dimensions: int,
+        *integers: int,
+        cost: int = 1,
+        progress: Callable[[float], None] | None = None,
+    ) -> None:
+        """On all threads. A row takes about as long as reading `cost` vectors."""
+        table = np.array([address(arrays[name]) for name in self._arrays], np.uint64)
+        worth = rows * dimensions * cost // _VALUES_WORTH_A_THREAD
+        threads, caller = max(1, min(available_lanes(torch.device("cpu")), worth)), threading.get_ident()
+        turns = threads * (-(-rows // (threads * _QUERIES_AT_ONCE)) if progress else 1)
+        step = _TILE_QUERIES * max(1, -(-rows // (turns * _TILE_QUERIES)))
+        starts = iter(range(0, rows, step))
+
+        def work(_: int, stop: threading.Event) -> None:
+            for first in starts:
+                if stop.is_set():
+                    break
+                last = min(first + step, rows)
+                self._compiled(table.ctypes.data, first, last, dimensions, *integers)
+                if progress and threading.get_ident() == caller:
+                    progress(last / rows)
+
+        run_lanes(work, threads)
+
+    def array(self, name: str) -> Any:
+        if name not in self._arrays:
+            with self.goto_entry_block():
+                self._arrays[name] = self.read(self._table, INDEX(len(self._arrays)), POINTER)
+        return self._arrays[name]
+
+    def get(self, name: str, index: Any, kind: Any = INDEX) -> Any:
+        return self.read(self.array(name), index, kind)
+
+    def row(self, name: str, index: Any, width: Any, kind: Any) -> Any:
+        return self.place(self.array(name), self.mul(index, width), kind)
+
+    def scalar(self, name: str, *values: Any) -> Any:
+        """`intrinsic`, for numbers."""
+        found = self.intrinsic(name, *(self.spread(value, 1) for value in values))
+        return self.bitcast(found, values[0].type)
+
+    def shuffle(self, vector: Any, lanes: Iterable[int]) -> Any:
+        return self._pick(vector, list(lanes))
+
+    def doubles(self, vector: Any, index: Any, lanes: int) -> Any:
+        narrow = self.read(vector, index, ir.VectorType(_FLOAT, lanes))
+        return self.fpext(narrow, ir.VectorType(_DOUBLE, lanes))
+
+    def over_dimensions(
+        self,
+        step: Callable[[Any, int, list[Any]], list[Any]],
+        initial: list[Any],
+        finish: Callable[[list[Any]], list[Any]] = list,
+        joins: list[Callable[[Any, Any], Any]] | None = None,
+    ) -> list[Any]:
+        """Running totals, `step(index, lanes, totals)`, finished and then joined across lanes."""
+        found = []
+        for start, stop, lanes in self.strips(INDEX(0), self.dimensions, _LANES):
+            totals = [self.variable(self.spread(value, lanes)) for value in initial]
+            with self.loop(start, stop, lanes) as index:
+                new = step(index, lanes, [self.load(total) for total in totals])
+                for value, total in zip(new, totals, strict=True):
+                    self.store(value, total)
+            found.append(finish([self.load(total) for total in totals]))
+        return [
+            self.bitcast(join(*(self.across_lanes(join, part) for part in parts)), _DOUBLE)
+            for join, *parts in zip(joins or [self.fadd] * len(initial), *found, strict=True)
+        ]
+
+    def exact_sum(self, factors: Callable[[Any, int], tuple[Any, Any]], bound: Any = None) -> Any:
+        """Of products. Totals that start large stay on one grid, and what it drops adds up apart."""
+
+        def plain(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
+            return [self.intrinsic("fmuladd", *factors(index, lanes), totals[0])]
+
+        def split(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
+            pair = factors(index, lanes)
+            coarse = self.intrinsic("fmuladd", *pair, totals[0])
+            dropped = self.intrinsic("fmuladd", *pair, self.fsub(totals[0], coarse))
+            return [coarse, self.fadd(totals[1], dropped)]
+
+        def finish(totals: list[Any]) -> list[Any]:
+            return [self.fsub(totals[0], self.spread(large, totals[0].type.count)), totals[1]]
+
+        bound = self.over_dimensions(plain, [_DOUBLE(0)])[0] if bound is None else bound
+        large = self.fmul(bound, _DOUBLE(4))
+        return self.fadd(*self.over_dimensions(split, [large, _DOUBLE(0)], finish))
+
+    def value(self, metric: Metric, query: Any, document: Any) -> Any:
+        """As `Ranker._exact` defines it."""
+        pair = ("queries", query), ("documents", document)
+        vectors = [self.row(name, index, self.dimensions, _FLOAT) for name, index in pair]
+
+        def both(index: Any, lanes: int) -> tuple[Any, Any]:
+            return self.doubles(vectors[0], index, lanes), self.doubles(vectors[1], index, lanes)
+
+        def half_distance(*scales: Any) -> Any:
+            def gap(index: Any, lanes: int) -> tuple[Any, Any]:
+                ends = list(both(index, lanes))
+                for side, scale in enumerate(scales):
+                    ends[side] = self.fmul(ends[side], self.spread(scale, lanes))
+                difference = self.fsub(*ends)
+                return difference, difference
+
+            return self.fmul(self.exact_sum(gap), _DOUBLE(0.5))
+
+        if metric == "euclidean":
+            return self.fneg(half_distance())
+        own = self.get("query_squares", query, _DOUBLE)
+        other = self.get("document_squares", document, _DOUBLE)
+        longest = self.scalar("sqrt", self.fmul(own, other))
+        dot = self.exact_sum(both, longest)
+        if metric == "dot":
+            return dot
+        size = self.scalar("sqrt", self.fdiv(self.fdiv(self.fmul(dot, dot), other), own))
+        defined = self.fcmp_ordered(">", longest, _DOUBLE(0))
+        cosine = self.select(defined, self.scalar("copysign", size, dot), _DOUBLE(0))
+        value = self.variable(self.fsub(cosine, _DOUBLE(1)))
+        with self.if_then(self.fcmp_ordered(">", cosine, _DOUBLE(1 - NEAR)), likely=False):
+            gap = half_distance(*(self.fdiv(_DOUBLE(1), self.scalar("sqrt", x)) for x in (own, other)))
+            apart = self.fcmp_ordered(">", gap, _DOUBLE(PARALLEL))
+            self.store(self.select(apart, self.fneg(gap), _DOUBLE(0)), value)
+        return self.load(value)
+
+
+@cache
+def _pair_kernel(metric: Metric) -> _Kernel:
+    code = _Kernel()
+    with code.loop(code.first, code.last) as pair:
+        value = code.value(metric, code.get("these", pair), code.get("those", pair))
+        code.write(code.array("values"), pair, value)
+    return code.done()
+
+
+@cache
+def _rounding_kernel(bits: int) -> _Kernel:
+    """(words in a row): what `Ranker._round` does, to integers."""
+    code, zero = _Kernel(integers=1), _DOUBLE(0)
+
+    def larger(these: Any, those: Any) -> Any:
+        return code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
+
+    with code.loop(code.first, code.last) as row:
+        vector = code.row("vectors", code.get("rows", row), code.dimensions, _FLOAT)
+        target = code.row("words", row, code.integers[0], _WORD)
+        scale, weight = (code.get(name, row, _DOUBLE) for name in ("scales", "weights"))
+
+        def offsets(index: Any, lanes: int) -> tuple[Any, Any]:
+            centre = code.get("centre", index, ir.VectorType(_DOUBLE, lanes))
+            scaled = code.fmul(code.doubles(vector, index, lanes), code.spread(scale, lanes))
+            return code.fsub(scaled, code.fmul(centre, code.spread(weight, lanes))), centre
+
+        def survey(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
+            offset, centre = offsets(index, lanes)
+            return [
+                code.intrinsic("fmuladd", offset, offset, totals[0]),
+                code.intrinsic("fmuladd", offset, centre, totals[1]),
+                larger(code.intrinsic("fabs", offset), totals[2]),
+            ]
+
+        def convert(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
+            steps = code.fmul(offsets(index, lanes)[0], code.spread(gain, lanes))
+            whole = code.intrinsic("rint", steps)
+            words = code.fptosi(whole, ir.VectorType(_WORD, lanes))
+            code.write(target, index, code.trunc(words, ir.VectorType(ir.IntType(bits), lanes)))
+            rest = code.fsub(steps, whole)
+            return [code.intrinsic("fmuladd", rest, rest, totals[0])]
+
+        joins = [code.fadd, code.fadd, larger]
+        square, along, peak = code.over_dimensions(survey, [zero] * 3, joins=joins)
+        length = code.scalar("sqrt", square)
+        size, most = (peak, 127) if bits == 8 else (length, _LENGTH_IN_16_BITS)
+        step = code.fdiv(size, _DOUBLE(most))
+        gain = code.select(code.fcmp_ordered(">", step, zero), code.fdiv(_DOUBLE(1), step), zero)
+        error = code.fmul(step, code.scalar("sqrt", *code.over_dimensions(convert, [zero])))
+        for name, value in zip(Rounded._fields[1:], (step, length, error, along), strict=True):
+            code.write(code.array(name), row, value)
+    return code.done()
+
+
+@cache
+def _search_kernel(metric: Metric, bits: int, grouped: bool) -> _Kernel:
+    """(words in a row, distinct documents, the piece's first row, depth)"""
+    return _SearchKernel(metric, bits, grouped, HAS_VNNI).done()
+
+
+class _SearchKernel(_Kernel):
+    """A panel of documents stays in the nearest cache while the queries go by."""
+
+    def __init__(self, metric: Metric, bits: int, grouped: bool, vnni: bool) -> None:
+        super().__init__(integers=4)
+        self._metric, self._bits, self._grouped, self._vnni = metric, bits, grouped, vnni
+        self._words, distinct, self._start, self._depth = self.integers
+        with self.goto_entry_block():
+            sums = self.alloca(_WORD, _TILE_QUERIES * _TILE_DOCUMENTS)
+            sums.type = POINTER
+        with (
+            self.loop(INDEX(0), distinct, _TILE_DOCUMENTS) as left,
+            self.loop(self.first, self.last, _TILE_QUERIES) as top,
+        ):
+            self._multiply(top, left, sums)
+            with self.loop(top, self._least(self.add(top, INDEX(_TILE_QUERIES)), self.last)) as query:
+                place = self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS))
+                passed = self.variable(self._screen(query, left, self.place(sums, place, _WORD)))
+                with self.repeat(lambda: self.icmp_signed("!=", self.load(passed), INDEX(0))):
+                    flags = self.load(passed)
+                    self.store(self.and_(flags, self.sub(flags, INDEX(1))), passed)
+                    run = self.add(left, self.cttz(flags, ir.IntType(1)(1)))
+                    with self.if_then(self.icmp_signed("<", run, distinct)):
+                        self._offer(query, run)
+
+    def _multiply(self, top: Any, left: Any, sums: Any) -> None:
+        kind = ir.VectorType(_WORD, _LANES)
+        queries = self.row("query_panels", top, self._words, _WORD)
+        documents = self.row("document_panels", left, self._words, _WORD)
+        totals = [self.variable(kind(None)) for _ in range(2 * _TILE_QUERIES)]
+        with self.loop(INDEX(0), self._words) as word:
+            rows = self.place(queries, self.mul(word, INDEX(_TILE_QUERIES)), _WORD)
+            columns = self.place(documents, self.mul(word, INDEX(_TILE_DOCUMENTS)), _WORD)
+            halves = [self.read(columns, INDEX(start), kind) for start in (0, _LANES)]
+            for total, (row, half) in zip(totals, product(range(_TILE_QUERIES), halves), strict=True):
+                query = self.spread(self.read(rows, INDEX(row), _WORD), _LANES)
+                self.store(self._accumulate(self.load(total), half, query), total)
+        for number, total in enumerate(totals):
+            self.write(sums, INDEX(number * _LANES), self.load(total))
+
+    def _accumulate(self, total: Any, documents: Any, query: Any) -> Any:
+        """Adds to each lane the products of the 2 or 4 integers in it."""
+        if self._bits == 8 and self._vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{VECTOR_BITS}"
+            signature = ir.FunctionType(total.type, [total.type] * 3)
+            function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+            return self.call(function, [total, documents, query])
+        # For 16 bits, LLVM knows all of this as one instruction.
+        each, count = 32 // self._bits, _LANES * 32 // self._bits
+        narrow, wide = ir.VectorType(ir.IntType(self._bits), count), ir.VectorType(_WORD, count)
+        widen = self.zext if self._bits == 8 else self.sext
+        products = self.mul(
+            widen(self.bitcast(documents, narrow), wide), self.sext(self.bitcast(query, narrow), wide)
+        )
+        parts = [self.shuffle(products, range(start, count, each)) for start in range(each)]
+        return self.add(total, reduce(self.add, parts))
+
+    def _screen(self, query: Any, left: Any, sums: Any) -> Any:
+        """A bit for each document of the tile whose upper bound could enter the query's list."""
+        kind = ir.VectorType(_DOUBLE, _TILE_DOCUMENTS)
+
+        def ours(name: str) -> Any:
+            return self.spread(self.get(f"query_{name}", query, _DOUBLE), kind.count)
+
+        def theirs(name: str) -> Any:
+            return self.get(f"document_{name}", left, kind)
+
+        whole = self.read(sums, INDEX(0), ir.VectorType(_WORD, kind.count))
+        if self._bits == 8:
+            whole = self.sub(whole, self.spread(self.get("excess", query, _WORD), kind.count))
+        upper = ours("shift")
+        for pair in (
+            (ours("weight"), theirs("shift")),
+            (ours("error"), theirs("length")),
+            (ours("length"), theirs("error")),
+            (ours("step"), self.fmul(self.sitofp(whole, kind), theirs("step"))),
+        ):
+            upper = self.intrinsic("fmuladd", *pair, upper)
+        value, entry = self._entry(self.mul(query, self._depth))
+        # A tie can only displace a relevant document.
+        lower = self.fadd(self.fmul(self.scalar("fabs", value), _DOUBLE(2.0**-50)), _DOUBLE(1e-300))
+        relevant = self.icmp_signed(">=", entry, INDEX(1 << GRADE_SHIFT))
+        bar = self.select(relevant, self.fsub(value, lower), value)
+        passed = self.fcmp_ordered(">", upper, self.spread(bar, kind.count))
+        return self.zext(self.bitcast(passed, ir.IntType(kind.count)), INDEX)
+
+    def _offer(self, query: Any, run: Any) -> None:
+        """Puts a run of equal documents into the query's list, as far as they belong there."""
+        first, stop = self.get("edges", run), self.get("edges", self.add(run, INDEX(1)))
+        value = self.value(self._metric, query, self.get("order", first))
+        heap, at = self.mul(query, self._depth), self.variable(first)
+
+        def may_enter() -> Any:
+            reaches = self.fcmp_ordered(">=", value, self._entry(heap)[0])
+            return self.and_(reaches, self.icmp_signed("<", self.load(at), stop))
+
+        with self.repeat(may_enter):
+            row = self.add(self._start, self.get("order", self.load(at)))
+            self.store(self.add(self.load(at), INDEX(1)), at)
+            with self.if_then(self._counts(query, row)):
+                entry = self.or_(self.shl(self._grade(query, row), INDEX(GRADE_SHIFT)), row)
+                with self.if_else(self._is_worse(self._entry(heap), (value, entry))) as branches:
+                    with branches[0]:
+                        self._replace_worst(heap, (value, entry))
+                    # Where a copy that is not relevant fails, so does every later one.
+                    with branches[1], self.if_then(self.icmp_signed("==", entry, row)):
+                        self.store(stop, at)
+
+    def _counts(self, query: Any, row: Any) -> Any:
+        if not self._grouped:
+            return ir.IntType(1)(1)
+        return self.icmp_signed("!=", self.get("query_groups", query), self.get("groups", row))
+
+    def _grade(self, query: Any, row: Any) -> Any:
+        topic = self.get("topics", query)
+        low = self.variable(self.get("starts", topic))
+        high = self.variable(self.get("starts", self.add(topic, INDEX(1))))
+        grade = self.variable(INDEX(0))
+        with self.repeat(lambda: self.icmp_signed("<", self.load(low), self.load(high))):
+            middle = self.lshr(self.add(self.load(low), self.load(high)), INDEX(1))
+            judged = self.get("judged", middle)
+            before = self.icmp_signed("<", judged, row)
+            self.store(self.select(before, self.add(middle, INDEX(1)), self.load(low)), low)
+            self.store(self.select(before, self.load(high), middle), high)
+            with self.if_then(self.icmp_signed("==", judged, row), likely=False):
+                self.store(self.get("grades", middle), grade)
+        return self.load(grade)
+
+    def _replace_worst(self, heap: Any, new: tuple[Any, Any]) -> None:
+        hole, child = self.variable(INDEX(0)), self.variable(INDEX(0))
+        last = self.sub(self._depth, INDEX(1))
+
+        def at(place: Any) -> tuple[Any, Any]:
+            return self._entry(self.add(heap, place))
+
+        def fill(value: Any, entry: Any) -> None:
+            self.write(self.array("values"), self.add(heap, self.load(hole)), value)
+            self.write(self.array("entries"), self.add(heap, self.load(hole)), entry)
+
+        def must_sink() -> Any:
+            first = self.add(self.shl(self.load(hole), INDEX(1)), INDEX(1))
+            left, right = self._least(first, last), self._least(self.add(first, INDEX(1)), last)
+            worse = self.add(left, self.zext(self._is_worse(at(right), at(left)), INDEX))
+            self.store(worse, child)
+            return self.and_(self.icmp_signed("<=", first, last), self._is_worse(at(worse), new))
+
+        with self.repeat(must_sink):
+            fill(*at(self.load(child)))
+            self.store(self.load(child), hole)
+        fill(*new)
+
+    def _entry(self, place: Any) -> tuple[Any, Any]:
+        return self.get("values", place, _DOUBLE), self.get("entries", place)
+
+    def _is_worse(self, this: tuple[Any, Any], that: tuple[Any, Any]) -> Any:
+        tied = self.fcmp_ordered("==", this[0], that[0])
+        later = self.and_(tied, self.icmp_signed(">", this[1], that[1]))
+        return self.or_(self.fcmp_ordered("<", this[0], that[0]), later)
+
+    def _least(self, this: Any, that: Any) -> Any:
+        return self.select(self.icmp_signed("<", this, that), this, that)

@@ -1,0 +1,88 @@
+"""Scoring one search batch: its scores, and on request its explanation and its verdict."""
+
+import time
+
+import numpy as np
+
+from embedgauge.batch.limits import Limits
+from embedgauge.batch.search import SearchBatch
+from embedgauge.errors import TooLargeError
+from embedgauge.jobs.context import JobContext
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
+from embedgauge.scores.search_losses import LOSSES
+from embedgauge.scores.table import Needs, find_score, in_table_order, search_panel
+from embedgauge.wire.explanation import Explanation
+from embedgauge.wire.options import Options
+from embedgauge.wire.reply import BatchShape, Notice
+from embedgauge.wire.result import ScoreResult, ScoreValue
+
+MOST_QUERIES = 20
+# For each vector that a batch may have, its queries' lists may hold this many documents.
+_LISTED_FOR_A_VECTOR = 128
+
+
+def score_search(batch: SearchBatch, options: Options, context: JobContext) -> ScoreResult:
+    started = time.perf_counter()
+    names = search_score_names(batch, options)
+    check_search_limits(batch, names, options, context.limits)
+    baseline = context.find_baseline(options.encoder, options.dataset)
+    if baseline is None and options.require_baseline:
+        raise NOBASELINE
+    reported = (REPORTED.name,) if options.explain or baseline else ()
+    request = Request(tuple(dict.fromkeys(names + reported)), options.params, anchors=options.anchors)
+    measurement = measure_search(batch, request, context.compute)
+    warnings = batch.warnings | measurement.warnings
+    return ScoreResult(
+        encoder=options.encoder,
+        version=options.version,
+        dataset=options.dataset,
+        batch=BatchShape.of(batch),
+        scores={
+            name: ScoreValue.model_validate(measurement.scores[name], from_attributes=True)
+            for name in names
+        },
+        warnings=[Notice(code=code, message=text) for code, text in warnings.items()],
+        verdict=None,
+        explanation=_explain(batch, measurement) if options.explain else None,
+        device=context.compute.device,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def search_score_names(batch: SearchBatch, options: Options) -> tuple[str, ...]:
+    panel = search_panel(results=batch.results is not None)
+    if options.scores == "all":
+        return in_table_order({*panel, "precision@10", "hit_rate@10", *LOSSES})
+    if options.scores is None and batch.results is not None and not batch.positives.any():
+        return tuple(name for name in panel if Needs.RESULTS in find_score(name).needs)
+    return options.scores or panel
+
+
+def check_search_limits(
+    batch: SearchBatch, names: tuple[str, ...], options: Options, limits: Limits
+) -> None:
+    limits.check_k(options.k, batch.documents)
+    deepest = max(names, key=lambda name: find_score(name).cutoff or 0)
+    queries = batch.rows if batch.results is not None else int(np.count_nonzero(batch.positives))
+    queries = min(queries, options.anchors or queries)
+    depth = min(find_score(deepest).cutoff or 0, batch.documents)
+    if queries * depth > (most := _LISTED_FOR_A_VECTOR * limits.max_vectors):
+        raise TooLargeError(
+            f"{deepest} lists {depth:,} documents for each of {queries:,} queries and the limit is "
+            f"{most:,} in all; choose a smaller cutoff, or fewer queries with anchors"
+        )
+
+
+def _explain(batch: SearchBatch, measurement: SearchMeasurement) -> Explanation:
+    estimate = measurement.scores[REPORTED.name]
+    if estimate.terms is None:
+        return Explanation(reason=estimate.reason)
+    terms = estimate.terms[:, 0]
+    # Among equals, the query with more to find has missed more.
+    order = np.lexsort((-batch.positives, terms))
+    short = order[terms[order] < 1 - 1e-12]
+    reports = report_queries(batch, measurement, short[:MOST_QUERIES])
+    return Explanation.model_validate(
+        {"worst_queries": reports, "worst_queries_omitted": len(short) - len(reports)}
+    )

@@ -1,0 +1,295 @@
+"""Measuring a search batch: one pass over the corpus, then each score from the queries' lists."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch
+from embedgauge.batch.labels import Labels, shorten
+from embedgauge.batch.search import NONE, SearchBatch
+from embedgauge.engine.compute import CPU, Compute
+from embedgauge.engine.copies import Draws, find_draws
+from embedgauge.engine.devices import exact_products
+from embedgauge.engine.order import Floats, Integers
+from embedgauge.engine.ranks import Ranks
+from embedgauge.engine.search import Ranking, pieces, start_ranker
+from embedgauge.errors import TooLargeError, quote
+from embedgauge.scores.measurement import Estimate, Measurement, Request
+from embedgauge.scores.search_losses import LOSSES, Losses
+from embedgauge.scores.table import Needs, Params, Score, find_score
+
+# A query's report goes by this score, and lists as many documents as the score sees.
+REPORTED = find_score("ndcg@10")
+
+# Every share prepares the whole corpus, which costs as much as searching for this many queries.
+_QUERIES_WORTH_A_SHARE = 256
+_SAMPLE = 512
+_COLLAPSED_SHARE = 0.9
+_COLLAPSED_SPREAD = 5e-5
+
+
+@dataclass(frozen=True, eq=False)
+class SearchMeasurement(Measurement):
+    """Terms are (queries, 1). `ranking` has a list for each of the `searched` queries."""
+
+    searched: Integers = field(default_factory=lambda: np.empty(0, np.int64))
+    ranking: Ranking | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """What one pass over the corpus gave, for a run of queries."""
+
+    ranking: Ranking | None
+    losses: dict[str, tuple[Floats, Floats]]
+    sample: NDArray[np.float32]
+    zero_rows: Integers
+
+
+def measure_search(batch: SearchBatch, request: Request, compute: Compute = CPU) -> SearchMeasurement:
+    scores = [find_score(name) for name in request.names]
+    estimates = {
+        score.name: Estimate(None, reason=reason)
+        for score in scores
+        if (reason := _unmet_need(score, batch))
+    }
+    scores = [score for score in scores if score.name not in estimates]
+    # An index is measured against exact search, which takes no judgements.
+    every_query = any(Needs.RESULTS in score.needs for score in scores)
+    searched = np.flatnonzero((batch.positives > 0) | every_query)
+    if not scores:
+        return SearchMeasurement(estimates, {})
+    searched = searched[_draw_anchors(len(searched), request.anchors)]
+    part = batch if len(searched) == batch.rows else batch.take(searched)
+    part = replace(part, query_ids=None, corpus_ids=None, results=part.results if every_query else None)
+
+    count = 1
+    # A stream's files may be on this machine alone.
+    if isinstance(batch.corpus, np.ndarray):
+        count = compute.count_shares(2 * part.rows * part.documents)
+        count = max(1, min(count, part.rows // _QUERIES_WORTH_A_SHARE))
+    work = partial(_search_share, part, scores, request.params)
+    passes = compute.run_shares(work, count) if count > 1 else [work(compute, 0, 1)]
+    lists = [each.ranking for each in passes if each.ranking]
+    ranking = Ranking.join(lists) if lists else None
+
+    draws = _find_draws(batch, compute)
+    cutoffs = [score.cutoff or 0 for score in scores if Needs.RESULTS not in score.needs]
+    ranks = ranking and _ranks(part, ranking, max(cutoffs, default=1))
+    for score in scores:
+        terms, weights = np.full((2, batch.rows), np.nan)
+        weights[:] = 1
+        if score.name in LOSSES:
+            terms[searched], weights[searched] = np.hstack([each.losses[score.name] for each in passes])
+        elif ranking and Needs.RESULTS in score.needs:
+            terms[searched] = _index_recall(part, ranking, score.cutoff or 0)
+        else:
+            found = score.function(ranks, score.cutoff).numpy()
+            terms[searched] = np.where(part.positives > 0, found, np.nan)
+        estimates[score.name] = _estimate(score, terms, weights, draws)
+    return SearchMeasurement(
+        {name: estimates[name] for name in request.names},
+        _warnings(batch, passes[0], draws),
+        draws=draws,
+        searched=searched,
+        ranking=ranking,
+    )
+
+
+def report_queries(
+    batch: SearchBatch, measurement: SearchMeasurement, queries: Iterable[int]
+) -> list[dict[str, Any]]:
+    """What those queries found and missed, as `QueryReport` has it. `REPORTED` must be measured."""
+    ranking, terms, shown = measurement.ranking, measurement.scores[REPORTED.name].terms, REPORTED.cutoff
+    assert ranking is not None
+    assert terms is not None
+
+    def report(query: int) -> dict[str, Any]:
+        place = np.searchsorted(measurement.searched, query)
+        listed = zip(ranking.documents[place].tolist(), ranking.grades[place].tolist(), strict=True)
+        found = [(row, rank, grade) for rank, (row, grade) in enumerate(listed, 1) if row != NONE]
+        rows, grades = batch.relevant(query)
+        order = np.argsort(-grades, kind="stable")
+        near = [each for each in found[shown:] if each[2]]
+        far = order[~np.isin(rows[order], ranking.documents[place])][:shown]
+        missed = [*near, *((int(rows[each]), None, int(grades[each])) for each in far)]
+        missed.sort(key=lambda each: -each[2])
+        return {
+            "id": shorten(batch.query_id(query)),
+            "score": float(terms[query, 0]),
+            "relevant": len(rows),
+            "found": [document(*each) for each in found[:shown]],
+            "missed": [document(*each) for each in missed[:shown]],
+        }
+
+    def document(row: int, rank: int | None, grade: int) -> dict[str, Any]:
+        name = shorten(batch.document_id(row))
+        return {"id": name, "rank": rank, "grade": grade, "in_corpus": row < batch.documents}
+
+    return [report(int(query)) for query in queries]
+
+
+def _unmet_need(score: Score, batch: SearchBatch) -> str | None:
+    if Needs.RESULTS in score.needs:
+        return "the batch has no results from an index" if batch.results is None else None
+    if not score.search and score.name not in LOSSES:
+        return "a search batch does not define it; score the queries or the corpus as embeddings"
+    return None if batch.positives.any() else "no query has a relevant document"
+
+
+def _search_share(
+    batch: SearchBatch, scores: list[Score], params: Params, compute: Compute, index: int, count: int
+) -> _Pass:
+    if count > 1:
+        batch = batch.take(np.array_split(np.arange(batch.rows), count)[index])
+    device = torch.device(compute.device)
+    depth = min(max(score.cutoff or 0 for score in scores), batch.documents)
+    # Between unit vectors, all three give one order.
+    metric = "cosine" if params.normalize else params.metric
+    spaced = np.unique(np.linspace(0, batch.documents - 1, _SAMPLE).astype(np.int64))
+    sample, zero_rows = [], []
+
+    def report(turn: int, fraction: float) -> None:
+        if compute.progress:
+            done = (turn + fraction) / len(readers) * (piece.stop - piece.start)
+            compute.progress((piece.start + done) / batch.documents)
+
+    try:
+        with exact_products(device):
+            ranker = start_ranker(batch, metric, depth, device) if depth else None
+            names = [score.name for score in scores if score.name in LOSSES]
+            losses = Losses(batch, names, params, device) if names else None
+            readers = [reader for reader in (ranker, losses) if reader]
+            for piece in pieces(batch, device):
+                for turn, reader in enumerate(readers):
+                    reader.visit(piece, partial(report, turn))
+                report(len(readers), 0)
+                here = spaced[(spaced >= piece.start) & (spaced < piece.stop)]
+                sample.append(piece.array[here - piece.start])
+                zero_rows.append(piece.start + _zero_rows(piece.array))
+            return _Pass(
+                ranker.finish() if ranker else None,
+                losses.finish() if losses else {},
+                np.concatenate(sample),
+                np.concatenate(zero_rows),
+            )
+    except torch.OutOfMemoryError:
+        raise TooLargeError(f"the batch does not fit in the memory of {device}") from None
+
+
+def _ranks(batch: SearchBatch, ranking: Ranking, cutoff: int) -> Ranks:
+    """Each query's relevant documents in its list, then as many others as an ideal list takes."""
+    queries, places = np.nonzero(ranking.grades)
+    ranks, grades = places + 1.0, ranking.grades[queries, places]
+    # Labels give one grade, and so many pairs that they must not be listed.
+    if graded := bool((batch.judgements.grades > 1).any()):
+        size = batch.documents + len(batch.judgements.missing)
+        found = queries * size + ranking.documents[queries, places]
+        rows, grades = (np.concatenate(each) for each in zip(*map(batch.relevant, range(batch.rows)), strict=True))
+        queries = np.repeat(np.arange(batch.rows), batch.positives)
+        every = np.full(len(rows), np.inf)
+        every[np.searchsorted(queries * size + rows, found)] = ranks
+        order = np.lexsort((-grades, every, queries))
+        ranks, grades = every[order], grades[order]
+    columns = np.arange(len(queries)) - np.searchsorted(queries, queries)
+    width = max(1, min(int(batch.positives.max()), ranking.grades.shape[1] + cutoff))
+
+    def padded(values: NDArray[Any], padding: float) -> torch.Tensor:
+        matrix, kept = np.full((batch.rows, width), padding, np.float64), columns < width
+        matrix[queries[kept], columns[kept]] = values[kept]
+        return torch.from_numpy(matrix)
+
+    positives = torch.from_numpy(batch.positives.astype(np.float64))
+    candidates = torch.full_like(positives, batch.documents)
+    return Ranks(padded(ranks, np.inf), positives, candidates, padded(grades, 0) if graded else None)
+
+
+def _index_recall(batch: SearchBatch, ranking: Ranking, k: int) -> Floats:
+    """By values: where documents tie for the last places, any of them is a right answer."""
+    assert batch.results is not None
+    assert ranking.result_values is not None
+    queries = np.arange(batch.rows)[:, None]
+    counted = ~batch.skips(queries, batch.results)
+    rows = np.where(counted & (counted.cumsum(axis=1) <= k), batch.results, NONE)
+    order = np.argsort(rows, axis=1)
+    # A document that is returned twice counts once.
+    fresh = np.diff(rows[queries, order], axis=1, prepend=NONE) > 0
+    returned, exact = ranking.result_values[queries, order], ranking.values[:, :k]
+    wanted = np.isfinite(exact).sum(axis=1)
+    last = exact[queries, wanted[:, None] - 1]
+    tied = np.minimum((fresh & (returned == last)).sum(axis=1), (exact == last).sum(axis=1))
+    hits = (fresh & (returned > last)).sum(axis=1) + tied
+    return np.asarray(hits / np.where(wanted > 0, wanted, np.nan))
+
+
+def _estimate(score: Score, terms: Floats, weights: Floats, draws: Draws) -> Estimate:
+    counted = np.flatnonzero(~np.isnan(terms))
+    if not len(counted):
+        return Estimate(None, reason="no query has the documents that it needs in the corpus")
+    values, shares = terms[counted], weights[counted] / weights[counted].sum()
+    mean = float((values * weights[counted]).sum() / weights[counted].sum())
+    by_draw = np.bincount(draws.codes[counted], shares * (values - mean))
+    count = len(np.unique(draws.codes[counted]))
+    error = float(np.sqrt((by_draw**2).sum() * count / (count - 1))) if count > 1 else None
+    total = mean * weights[counted].sum() if score.name == "supervised_vpcl_paper_loss" else None
+    return Estimate(mean, len(counted), error, total, terms=terms[:, None])
+
+
+def _draw_anchors(rows: int, anchors: int | None) -> Integers:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:anchors])
+
+
+def _find_draws(batch: SearchBatch, compute: Compute) -> Draws:
+    groups = None
+    if batch.query_groups is not None:
+        groups = Labels.of(batch.query_groups.tolist())
+    draws = find_draws(Batch(batch.queries[:, None], groups=groups), compute)
+    if not draws.copies:
+        return draws
+    # One vector for queries that want different documents is a fault, and no copy.
+    wants = [hash(np.concatenate(batch.relevant(query)).tobytes()) for query in range(batch.rows)]
+    alike = Batch(batch.queries[draws.original, None], Labels.of(wants), groups=groups)
+    return find_draws(alike, compute)
+
+
+def _warnings(batch: SearchBatch, seen: _Pass, draws: Draws) -> dict[str, str]:
+    sample = batch.queries[:: -(-batch.rows // _SAMPLE)]
+    sides = [("documents", seen.sample)]
+    # Copies of one query are no collapse.
+    sides += [("queries", sample)] if draws.copies < batch.rows - 1 else []
+    found = {}
+    if collapsed := [name for name, vectors in sides if _is_collapsed(vectors)]:
+        found["collapsed"] = (
+            f"nearly all {' and '.join(collapsed)} have the same vector, "
+            "so the encoder tells nothing apart"
+        )
+    zeros = [
+        f"{len(rows):,} of {count:,} {name} (the first is {quote(id_of(int(rows[0])))})"
+        for name, rows, count, id_of in (
+            ("queries", _zero_rows(batch.queries), batch.rows, batch.query_id),
+            ("documents", seen.zero_rows, batch.documents, batch.document_id),
+        )
+        if len(rows)
+    ]
+    if zeros:
+        found["zero_vectors"] = (
+            f"{' and '.join(zeros)} are all zeros; "
+            "they have no direction, and their cosine with any vector counts as 0"
+        )
+    return found | draws.warnings
+
+
+def _is_collapsed(vectors: NDArray[np.float32]) -> bool:
+    centre = np.sort(vectors, axis=0)[len(vectors) // 2].astype(np.float64)
+    near = np.linalg.norm(vectors - centre, axis=1) <= _COLLAPSED_SPREAD * np.linalg.norm(centre)
+    return len(vectors) > 1 and bool(near.mean() >= _COLLAPSED_SHARE)
+
+
+def _zero_rows(vectors: NDArray[np.float32]) -> Integers:
+    suspects = np.flatnonzero(vectors[:, 0] == 0)
+    return suspects[~vectors[suspects].any(axis=1)]
