@@ -377,7 +377,8 @@ def _read_qrels(qrels: Any, asked: _Ids, stored: _Ids, warnings: dict[str, str])
     relevant = [(*pair, grade) for pair, grade in kept.items() if grade > 0]
     if absent := [pair[0] for pair, grade in grades.items() if grade > 0 and pair not in kept]:
         warnings["missing_queries"] = (
-            f"qrels judges {len(set(absent)):,} queries that the batch lacks "
+            f"the batch lacks {len(set(absent)):,} of the {len({query for query, _ in grades}):,} "
+            "queries that qrels judges "
             f"(the first is {quote(absent[0])}); the scores leave them out"
         )
     lost = [document for _, document, _ in relevant if document not in row]

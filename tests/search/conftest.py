@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from embedgauge.engine import devices, search, search_kernel
+
+NEEDS_CUDA = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+
+@pytest.fixture(params=["int16", "int8", "torch", pytest.param("cuda", marks=NEEDS_CUDA)])
+def device(request, monkeypatch):
+    """Both compiled screens, whichever this CPU would choose; a GPU's path on the CPU; a GPU."""
+    if request.param.startswith("int"):
+        monkeypatch.setattr(search_kernel, "screen_bits", lambda _: int(request.param[3:]))
+    if request.param == "torch":
+        monkeypatch.setattr(devices, "COMPILED_ON", set())
+    return "cuda:0" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Makes a small batch take a large one's path: many pieces, tiles and threads."""
+    monkeypatch.setattr(search, "_PIECE_VALUES", 128 * 70)
+    monkeypatch.setattr(search, "_tile_values", lambda _: 512)
+    monkeypatch.setattr(search_kernel, "_VALUES_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(search_kernel, "_QUERIES_AT_ONCE", 6)
