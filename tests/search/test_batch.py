@@ -47,7 +47,12 @@ def test_every_form_of_qrels_reads_alike(qrels):
 def test_ids_match_by_their_text():
     batch = make(qrels={7: {"5": 1, "05": 2}}, query_ids=["7", "07"], corpus_ids=[4, 5, 6])
     assert judged(batch) == {"7": {5: 1, "05": 2}, "07": {}}
-    assert judged(make(qrels={0: {"1": 1, "01": 1, "+2": 1, "٢": 1}}))[0].keys() == {1, "01", "+2", "٢"}
+    assert judged(make(qrels={0: {"1": 1, "01": 1, "+2": 1, "٢": 1}}))[0].keys() == {
+        1,
+        "01",
+        "+2",
+        "٢",
+    }
 
 
 def test_what_does_not_match_is_counted_and_shown():
@@ -70,7 +75,9 @@ def test_labels_are_never_multiplied_out():
 
 
 def test_missing_labels_match_nothing():
-    batch = make(query_labels=["a", None], corpus_labels=[None, "a", "junk"], ignore_labels=["junk"])
+    batch = make(
+        query_labels=["a", None], corpus_labels=[None, "a", "junk"], ignore_labels=["junk"]
+    )
     assert judged(batch) == {0: {1: 1}, 1: {}}
     assert batch.warnings.keys() == {"unjudged_queries", "unlabelled_rows"}
 
@@ -78,7 +85,9 @@ def test_missing_labels_match_nothing():
 def test_a_document_in_the_querys_group_is_not_relevant_to_it():
     batch = make(qrels={0: [0, 1, 9], 1: [2]}, query_groups=[5, 6], corpus_groups=["5", "7", "6"])
     assert judged(batch) == {0: {1: 1, "9": 1}, 1: {}}
-    assert "unmatched_groups" in make(qrels=ROWS, query_groups=[5, 6], corpus_groups=[1] * 3).warnings
+    assert (
+        "unmatched_groups" in make(qrels=ROWS, query_groups=[5, 6], corpus_groups=[1] * 3).warnings
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def exact_keys(queries, corpus, metric):
     a, b = (np.frompyfunc(int, 1, 1)(side.astype(float) * 2.0**149) for side in (queries, corpus))
     dots, squares = a @ b.T, (b * b).sum(axis=1)
     if metric == "cosine":
-        return np.frompyfunc(lambda dot, size: Fraction(dot * abs(dot), size or 1), 2, 1)(dots, squares)
+        return np.frompyfunc(lambda dot, size: Fraction(dot * abs(dot), size or 1), 2, 1)(
+            dots, squares
+        )
     return dots if metric == "dot" else 2 * dots - squares
 
 
@@ -139,7 +141,10 @@ def test_a_streamed_corpus_gives_the_same_lists(device):
     stream = StreamedCorpus(300, 9, lambda: np.split(corpus, [1, 1, 130]))
     whole, streamed = (
         ranking_of(
-            make_search_batch(queries=queries, corpus=each, qrels={0: [3], 4: [200]}), "dot", 50, device
+            make_search_batch(queries=queries, corpus=each, qrels={0: [3], 4: [200]}),
+            "dot",
+            50,
+            device,
         )
         for each in (corpus, stream)
     )

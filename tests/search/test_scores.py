@@ -22,11 +22,19 @@ from embedgauge.scores.search_losses import LOSSES
 from embedgauge.scores.table import SEARCH_PANEL, Params
 from embedgauge.wire.options import Options
 
-TREC = {"ndcg": "ndcg_cut", "map": "map_cut", "recall": "recall", "precision": "P", "hit_rate": "success"}
+TREC = {
+    "ndcg": "ndcg_cut",
+    "map": "map_cut",
+    "recall": "recall",
+    "precision": "P",
+    "hit_rate": "success",
+}
 
 
 def score(fields, context=None, **options):
-    return score_search(make_search_batch(**fields), Options.parse(options), context or JobContext())
+    return score_search(
+        make_search_batch(**fields), Options.parse(options), context or JobContext()
+    )
 
 
 def values(result):
@@ -56,7 +64,9 @@ def on_a_line(*places):
 def test_every_score_equals_trec_evals(seed):
     random = np.random.default_rng(seed)
     metric, size = ["cosine", "dot", "euclidean"][seed % 3], int(random.integers(2, 120))
-    queries, corpus = (random.normal(size=(n, 6)).astype(np.float32).astype(float) for n in (15, size))
+    queries, corpus = (
+        random.normal(size=(n, 6)).astype(np.float32).astype(float) for n in (15, size)
+    )
     # Some judged documents are not in the corpus, and some queries have nothing relevant.
     qrels = {
         str(query): {
@@ -155,7 +165,9 @@ def test_index_recall_joins_the_panel_and_needs_no_judgements(small_pieces):
     nearest = np.argsort(-fields["queries"] @ fields["corpus"].T)
     fields["results"] = nearest[:, 3:20]
     assert values(score(fields, metric="dot")).keys() == {*SEARCH_PANEL, "index_recall@10"}
-    assert values(score(fields | {"qrels": None}, metric="dot")) == {"index_recall@10": pytest.approx(0.7)}
+    assert values(score(fields | {"qrels": None}, metric="dot")) == {
+        "index_recall@10": pytest.approx(0.7)
+    }
     whole = score(fields | {"results": nearest}, scores="index_recall@999")
     assert values(whole) == {"index_recall@999": 1}
 
@@ -213,12 +225,16 @@ def test_losses_follow_their_definitions(params, device, small_pieces):
     found = measure_search(batch, Request(LOSSES, params), Compute(device)).scores
     expected = np.array(
         [
-            losses_of(query.astype(float), corpus[groups != n].astype(float), row[groups != n], params)
+            losses_of(
+                query.astype(float), corpus[groups != n].astype(float), row[groups != n], params
+            )
             for n, (query, row) in enumerate(zip(queries, relevant, strict=True))
         ]
     )
     for name, terms in zip(LOSSES, expected.T, strict=True):
-        np.testing.assert_allclose(found[name].terms[:, 0], terms, rtol=1e-9, atol=1e-9, err_msg=name)
+        np.testing.assert_allclose(
+            found[name].terms[:, 0], terms, rtol=1e-9, atol=1e-9, err_msg=name
+        )
     paper = found["supervised_vpcl_paper_loss"]
     assert paper.sum == pytest.approx(expected[:, 3] @ batch.positives)
     assert paper.value == pytest.approx(paper.sum / batch.positives.sum())

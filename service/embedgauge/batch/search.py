@@ -163,12 +163,19 @@ class SearchBatch:
         )
 
     def with_vectors(
-        self, queries: Any = None, corpus: Any = None, *, vector_encoding: VectorEncoding = "float32", limits: Limits = DEFAULT_LIMITS
+        self,
+        queries: Any = None,
+        corpus: Any = None,
+        *,
+        vector_encoding: VectorEncoding = "float32",
+        limits: Limits = DEFAULT_LIMITS,
     ) -> "SearchBatch":
         """The same rows from a candidate encoder. A side that is left out is unchanged."""
         new_queries, new_corpus, warnings = self.queries, self.corpus, dict(self.warnings)
         if queries is not None:
-            new_queries = read_vectors("candidate_queries", queries, 2, limits, vector_encoding, warnings)
+            new_queries = read_vectors(
+                "candidate_queries", queries, 2, limits, vector_encoding, warnings
+            )
         if corpus is not None:
             new_corpus = _read_corpus("candidate_corpus", corpus, limits, vector_encoding, warnings)
         for name, new, rows in (
@@ -255,7 +262,9 @@ def make_search_batch(
     return batch
 
 
-def _read_corpus(name: str, corpus: Any, limits: Limits, encoding: VectorEncoding, warnings: dict[str, str]) -> _Vectors | StreamedCorpus:
+def _read_corpus(
+    name: str, corpus: Any, limits: Limits, encoding: VectorEncoding, warnings: dict[str, str]
+) -> _Vectors | StreamedCorpus:
     if not isinstance(corpus, StreamedCorpus):
         return read_vectors(name, corpus, 2, limits.for_corpus(), encoding, warnings)
     if not corpus.rows:
@@ -426,7 +435,9 @@ def _read_groups(
     ours = read_groups("query_groups", asked, sizes[0])
     if stored is None:
         return ours.codes, None
-    theirs, unmatched = _shared_codes("groups", ours, read_groups("corpus_groups", stored, sizes[1]))
+    theirs, unmatched = _shared_codes(
+        "groups", ours, read_groups("corpus_groups", stored, sizes[1])
+    )
     if unmatched:
         warnings["unmatched_groups"] = f"no document is skipped, as no group matches: {unmatched}"
     return ours.codes, theirs

@@ -158,7 +158,9 @@ class Ranker:
         self._admit(piece, documents, *self._screens(documents, distinct), progress)
         if self._of_results is not None and (results := self._batch.results) is not None:
             places = np.nonzero((results >= piece.start) & (results < piece.stop))
-            pairs = (upload(rows, self._device) for rows in (places[0], results[places] - piece.start))
+            pairs = (
+                upload(rows, self._device) for rows in (places[0], results[places] - piece.start)
+            )
             values = self._exact(self._metric, self._queries, documents, *pairs)
             self._of_results[places] = values.numpy(force=True)
 
@@ -244,7 +246,9 @@ class Ranker:
         run_of, depth = upload(runs, self._device), self._values.shape[1]
         rows = torch.arange(piece.start, piece.stop, device=self._device)
 
-        def with_list(queries: slice, of_distinct: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
+        def with_list(
+            queries: slice, of_distinct: Tensor, skipped: Tensor
+        ) -> tuple[Tensor, Tensor]:
             of_rows = of_distinct[:, run_of].masked_fill_(skipped, -math.inf)
             joined = torch.cat([self._values[queries], of_rows], dim=1)
             return joined, joined.topk(depth, sorted=False).values.amin(dim=1, keepdim=True)
@@ -274,7 +278,10 @@ class Ranker:
         """The value of each pair of rows."""
         values = queries.squares.new_empty(len(these))
         for run in _runs(len(these), _tile_values(self._device) // queries.vectors.shape[1]):
-            left, right = queries.vectors[these[run]].double(), documents.vectors[those[run]].double()
+            left, right = (
+                queries.vectors[these[run]].double(),
+                documents.vectors[those[run]].double(),
+            )
             if metric == "euclidean":
                 values[run] = _sum((left - right).square_()) / -2
                 continue

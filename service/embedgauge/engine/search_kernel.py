@@ -61,7 +61,9 @@ class CompiledRanker(Ranker):
         words = torch.from_numpy(np.zeros((len(rows), -(-dimensions * bits // 32)), np.int32))
         found = centre.new_empty(4, len(rows))
         arrays = {"vectors": vectors, "rows": rows, "scales": scales, "weights": weights}
-        arrays |= {"centre": centre, "words": words} | dict(zip(Rounded._fields[1:], found, strict=True))
+        arrays |= {"centre": centre, "words": words} | dict(
+            zip(Rounded._fields[1:], found, strict=True)
+        )
         _rounding_kernel(bits).run(arrays, len(rows), dimensions, words.shape[1])
         return Rounded(words, *found)
 
@@ -149,7 +151,10 @@ class _Kernel(Program):
         """On all threads. A row takes about as long as reading `cost` vectors."""
         table = np.array([address(arrays[name]) for name in self._arrays], np.uint64)
         worth = rows * dimensions * cost // _VALUES_WORTH_A_THREAD
-        threads, caller = max(1, min(available_lanes(torch.device("cpu")), worth)), threading.get_ident()
+        threads, caller = (
+            max(1, min(available_lanes(torch.device("cpu")), worth)),
+            threading.get_ident(),
+        )
         turns = threads * (-(-rows // (threads * _QUERIES_AT_ONCE)) if progress else 1)
         step = _TILE_QUERIES * max(1, -(-rows // (turns * _TILE_QUERIES)))
         starts = iter(range(0, rows, step))
@@ -260,7 +265,9 @@ class _Kernel(Program):
         cosine = self.select(defined, self.scalar("copysign", size, dot), _DOUBLE(0))
         value = self.variable(self.fsub(cosine, _DOUBLE(1)))
         with self.if_then(self.fcmp_ordered(">", cosine, _DOUBLE(1 - NEAR)), likely=False):
-            gap = half_distance(*(self.fdiv(_DOUBLE(1), self.scalar("sqrt", x)) for x in (own, other)))
+            gap = half_distance(
+                *(self.fdiv(_DOUBLE(1), self.scalar("sqrt", x)) for x in (own, other))
+            )
             apart = self.fcmp_ordered(">", gap, _DOUBLE(PARALLEL))
             self.store(self.select(apart, self.fneg(gap), _DOUBLE(0)), value)
         return self.load(value)
@@ -342,7 +349,9 @@ class _SearchKernel(_Kernel):
             self.loop(self.first, self.last, _TILE_QUERIES) as top,
         ):
             self._multiply(top, left, sums)
-            with self.loop(top, self._least(self.add(top, INDEX(_TILE_QUERIES)), self.last)) as query:
+            with self.loop(
+                top, self._least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
+            ) as query:
                 place = self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS))
                 passed = self.variable(self._screen(query, left, self.place(sums, place, _WORD)))
                 with self.repeat(lambda: self.icmp_signed("!=", self.load(passed), INDEX(0))):
@@ -361,7 +370,9 @@ class _SearchKernel(_Kernel):
             rows = self.place(queries, self.mul(word, INDEX(_TILE_QUERIES)), _WORD)
             columns = self.place(documents, self.mul(word, INDEX(_TILE_DOCUMENTS)), _WORD)
             halves = [self.read(columns, INDEX(start), kind) for start in (0, _LANES)]
-            for total, (row, half) in zip(totals, product(range(_TILE_QUERIES), halves), strict=True):
+            for total, (row, half) in zip(
+                totals, product(range(_TILE_QUERIES), halves), strict=True
+            ):
                 query = self.spread(self.read(rows, INDEX(row), _WORD), _LANES)
                 self.store(self._accumulate(self.load(total), half, query), total)
         for number, total in enumerate(totals):
@@ -379,7 +390,8 @@ class _SearchKernel(_Kernel):
         narrow, wide = ir.VectorType(ir.IntType(self._bits), count), ir.VectorType(_WORD, count)
         widen = self.zext if self._bits == 8 else self.sext
         products = self.mul(
-            widen(self.bitcast(documents, narrow), wide), self.sext(self.bitcast(query, narrow), wide)
+            widen(self.bitcast(documents, narrow), wide),
+            self.sext(self.bitcast(query, narrow), wide),
         )
         parts = [self.shuffle(products, range(start, count, each)) for start in range(each)]
         return self.add(total, reduce(self.add, parts))

@@ -6,7 +6,7 @@ import numpy as np
 
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch
-from embedgauge.errors import TooLargeError
+from embedgauge.errors import NoBaselineError, TooLargeError
 from embedgauge.jobs.context import JobContext
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
@@ -28,9 +28,11 @@ def score_search(batch: SearchBatch, options: Options, context: JobContext) -> S
     check_search_limits(batch, names, options, context.limits)
     baseline = context.find_baseline(options.encoder, options.dataset)
     if baseline is None and options.require_baseline:
-        raise NOBASELINE
+        raise NoBaselineError("the encoder has no baseline for this dataset; set one")
     reported = (REPORTED.name,) if options.explain or baseline else ()
-    request = Request(tuple(dict.fromkeys(names + reported)), options.params, anchors=options.anchors)
+    request = Request(
+        tuple(dict.fromkeys(names + reported)), options.params, anchors=options.anchors
+    )
     measurement = measure_search(batch, request, context.compute)
     warnings = batch.warnings | measurement.warnings
     return ScoreResult(

@@ -51,7 +51,9 @@ class _Pass:
     zero_rows: Integers
 
 
-def measure_search(batch: SearchBatch, request: Request, compute: Compute = CPU) -> SearchMeasurement:
+def measure_search(
+    batch: SearchBatch, request: Request, compute: Compute = CPU
+) -> SearchMeasurement:
     scores = [find_score(name) for name in request.names]
     estimates = {
         score.name: Estimate(None, reason=reason)
@@ -66,7 +68,9 @@ def measure_search(batch: SearchBatch, request: Request, compute: Compute = CPU)
         return SearchMeasurement(estimates, {})
     searched = searched[_draw_anchors(len(searched), request.anchors)]
     part = batch if len(searched) == batch.rows else batch.take(searched)
-    part = replace(part, query_ids=None, corpus_ids=None, results=part.results if every_query else None)
+    part = replace(
+        part, query_ids=None, corpus_ids=None, results=part.results if every_query else None
+    )
 
     count = 1
     # A stream's files may be on this machine alone.
@@ -85,7 +89,9 @@ def measure_search(batch: SearchBatch, request: Request, compute: Compute = CPU)
         terms, weights = np.full((2, batch.rows), np.nan)
         weights[:] = 1
         if score.name in LOSSES:
-            terms[searched], weights[searched] = np.hstack([each.losses[score.name] for each in passes])
+            terms[searched], weights[searched] = np.hstack(
+                [each.losses[score.name] for each in passes]
+            )
         elif ranking and Needs.RESULTS in score.needs:
             terms[searched] = _index_recall(part, ranking, score.cutoff or 0)
         else:
@@ -105,7 +111,11 @@ def report_queries(
     batch: SearchBatch, measurement: SearchMeasurement, queries: Iterable[int]
 ) -> list[dict[str, Any]]:
     """What those queries found and missed, as `QueryReport` has it. `REPORTED` must be measured."""
-    ranking, terms, shown = measurement.ranking, measurement.scores[REPORTED.name].terms, REPORTED.cutoff
+    ranking, terms, shown = (
+        measurement.ranking,
+        measurement.scores[REPORTED.name].terms,
+        REPORTED.cutoff,
+    )
     assert ranking is not None
     assert terms is not None
 
@@ -143,7 +153,12 @@ def _unmet_need(score: Score, batch: SearchBatch) -> str | None:
 
 
 def _search_share(
-    batch: SearchBatch, scores: list[Score], params: Params, compute: Compute, index: int, count: int
+    batch: SearchBatch,
+    scores: list[Score],
+    params: Params,
+    compute: Compute,
+    index: int,
+    count: int,
 ) -> _Pass:
     if count > 1:
         batch = batch.take(np.array_split(np.arange(batch.rows), count)[index])
@@ -190,7 +205,10 @@ def _ranks(batch: SearchBatch, ranking: Ranking, cutoff: int) -> Ranks:
     if graded := bool((batch.judgements.grades > 1).any()):
         size = batch.documents + len(batch.judgements.missing)
         found = queries * size + ranking.documents[queries, places]
-        rows, grades = (np.concatenate(each) for each in zip(*map(batch.relevant, range(batch.rows)), strict=True))
+        rows, grades = (
+            np.concatenate(each)
+            for each in zip(*map(batch.relevant, range(batch.rows)), strict=True)
+        )
         queries = np.repeat(np.arange(batch.rows), batch.positives)
         every = np.full(len(rows), np.inf)
         every[np.searchsorted(queries * size + rows, found)] = ranks
@@ -206,7 +224,9 @@ def _ranks(batch: SearchBatch, ranking: Ranking, cutoff: int) -> Ranks:
 
     positives = torch.from_numpy(batch.positives.astype(np.float64))
     candidates = torch.full_like(positives, batch.documents)
-    return Ranks(padded(ranks, np.inf), positives, candidates, padded(grades, 0) if graded else None)
+    return Ranks(
+        padded(ranks, np.inf), positives, candidates, padded(grades, 0) if graded else None
+    )
 
 
 def _index_recall(batch: SearchBatch, ranking: Ranking, k: int) -> Floats:
