@@ -265,7 +265,8 @@ class Ranker:
                 self._metric, self._queries, documents, these + queries.start, distinct[those]
             )
             values, bar = with_list(queries, rough, skipped)
-            entries = torch.cat([self._entries[queries], grades << GRADE_SHIFT | rows], dim=1)
+            entries = grades.clamp_(min=0) << GRADE_SHIFT | rows
+            entries = torch.cat([self._entries[queries], entries], dim=1)
             turns = entries.where(values == bar, 1 << 62).masked_fill_(values > bar, -1)
             kept = turns.topk(depth, largest=False, sorted=False).indices
             self._values[queries] = values.gather(1, kept)
