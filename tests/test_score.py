@@ -1,5 +1,11 @@
 """`embedgauge.score()`: what it takes, what it refuses and what it warns of."""
 
+import pickle
+from functools import reduce
+from operator import or_
+from types import UnionType
+from typing import Annotated, Union, get_args, get_origin, get_type_hints
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +14,14 @@ import torch
 import embedgauge
 from embedgauge import errors
 from embedgauge.scores.table import LABELLED_PANEL, SCORES, UNLABELLED_PANEL, Params
-from embedgauge.wire.options import Options
+from embedgauge.wire.options import (
+    BaselineKeywords,
+    BaselineOptions,
+    CompareKeywords,
+    CompareOptions,
+    Options,
+    ScoreKeywords,
+)
 
 VECTORS = np.array([[1, 2], [2, 4], [7, 1], [8, 3]])
 LABELS = [0, 0, 1, 1]
@@ -153,6 +166,55 @@ def test_body_and_query_must_agree():
     assert Options.parse(options.model_dump(), same) == options
     with pytest.raises(errors.InvalidOptionError, match="k differs"):
         Options.parse({"k": 2}, {"k": "3"})
+
+
+def test_a_parsed_query_is_joined_with_a_body():
+    joined = Options.parse({}, {"k": "2", "encoder": "e"}).joined({"k": 2, "margin": 0.5})
+    assert joined.model_dump(exclude_unset=True) == {"k": 2, "encoder": "e", "margin": 0.5}
+
+
+def test_a_bad_option_is_named_in_a_field():
+    with pytest.raises(errors.InvalidOptionError) as refusal:
+        Options.parse({}, {"anchors": "0"})
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.option, error.reason) == ("anchors", "should be greater than or equal to 1")
+    assert error.detail == str(error) == f"anchors: {error.reason}"
+
+
+@pytest.mark.parametrize(
+    "given", ["-1, NULL", '[-1, "NULL"]', [-1, "NULL"], {"NULL", -1.0}, np.array(["-1", "NULL"])]
+)
+def test_ignore_labels_in_any_spelling(given):
+    assert Options.parse({"ignore_labels": given}).ignore_labels == ("-1", "NULL")
+
+
+def test_search_scores_take_any_cutoff():
+    options = CompareOptions.parse({"scores": "ndcg@100,ndcg@20", "gate_score": "recall@7"})
+    assert (options.scores, options.gate_score) == (("ndcg@20", "ndcg@100"), "recall@7")
+
+
+def plain_type(annotation):
+    if get_origin(annotation) is Annotated:
+        return plain_type(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return reduce(or_, map(plain_type, get_args(annotation)))
+    return annotation
+
+
+@pytest.mark.parametrize(
+    ("keywords", "model"),
+    [
+        (ScoreKeywords, Options),
+        (BaselineKeywords, BaselineOptions),
+        (CompareKeywords, CompareOptions),
+    ],
+)
+def test_the_keywords_are_the_options(keywords, model):
+    hints = get_type_hints(keywords)
+    assert list(hints) == list(model.model_fields)
+    # The two lists take more spellings than they keep.
+    for name in hints.keys() - {"scores", "ignore_labels"}:
+        assert hints[name] == plain_type(model.model_fields[name].annotation)
 
 
 def test_params_labels_hold_only_what_changes_a_score():

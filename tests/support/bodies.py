@@ -1,10 +1,17 @@
 """Request bodies, sound and hand-made."""
 
+import base64
 import io
 import json
 import zipfile
 
 import numpy as np
+
+from embedgauge.batch import make_batch
+from embedgauge.batch.limits import DEFAULT_LIMITS
+from embedgauge.wire.body import open_body, read_options
+from embedgauge.wire.fields import BATCH_FIELDS, JSON_TYPE
+from embedgauge.wire.options import Options
 
 JSON = {"Content-Type": "application/json"}
 NPZ = {"Content-Type": "application/x-npz"}
@@ -20,6 +27,28 @@ def as_npz(save=np.savez, **arrays):
     buffer = io.BytesIO()
     save(buffer, **arrays)
     return buffer.getvalue()
+
+
+def decode(data, media_type=JSON_TYPE, limits=DEFAULT_LIMITS, gzipped=False):
+    body = open_body(media_type, data, limits, gzipped=gzipped)
+    options = read_options(Options(), body, BATCH_FIELDS)
+    field = "embeddings" if "embeddings" in body else "features"
+    batch = make_batch(
+        body[field],
+        body.get("labels"),
+        body.get("ids"),
+        groups=body.get("groups"),
+        vector_encoding=options.vector_encoding,
+        field=field,
+        limits=limits,
+    )
+    return batch, options
+
+
+def in_base64(array):
+    if array.ndim > 1:
+        return [in_base64(part) for part in array]
+    return base64.b64encode(array.tobytes()).decode()
 
 
 def npy_member(header, data=b""):

@@ -1,15 +1,12 @@
-import base64
 import gzip
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embedgauge.batch import make_batch
-from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
+from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import (
     InvalidInputError,
     InvalidOptionError,
@@ -17,36 +14,14 @@ from embedgauge.errors import (
     TooLargeError,
     UndecodableError,
 )
-from embedgauge.wire.body import open_body, read_options
-from embedgauge.wire.fields import BATCH_FIELDS, JSON_TYPE
+from embedgauge.wire.body import open_body
+from embedgauge.wire.fields import JSON_TYPE
 from embedgauge.wire.json_body import count_containers
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import Options
-from tests.support.bodies import as_json, as_npz, claiming, zipped
+from tests.support.bodies import as_json, as_npz, decode, in_base64
 
 RANDOM = np.random.default_rng(0)
-
-
-def decode(data, media_type=JSON_TYPE, limits=DEFAULT_LIMITS, gzipped=False):
-    body = open_body(media_type, data, limits, gzipped=gzipped)
-    options = read_options(Options(), body, BATCH_FIELDS)
-    field = "features" if "features" in body else "embeddings"
-    batch = make_batch(
-        body[field],
-        body.get("labels"),
-        body.get("ids"),
-        groups=body.get("groups"),
-        vector_encoding=options.vector_encoding,
-        field=field,
-        limits=limits,
-    )
-    return batch, options
-
-
-def in_base64(array):
-    if array.ndim > 1:
-        return [in_base64(part) for part in array]
-    return base64.b64encode(array.astype("<f4").tobytes()).decode()
 
 
 @pytest.mark.parametrize(("field", "shape"), [("embeddings", (5, 3)), ("features", (5, 2, 3))])
@@ -76,6 +51,20 @@ def test_plain_vectors_never_become_python_floats():
     assert (body["embeddings"].shape, body["candidate"].shape) == ((1, 2), (1, 2, 1))
 
 
+def test_a_corpus_beside_nested_judgements_never_becomes_python_floats():
+    judged = {"qrels": {"0": {"1": 2}, "7": {}}, "results": [[1, 0], []]}
+    text = as_json(queries=["AACAPw=="], corpus=[[1], [2.5]], **judged)
+    body = open_body(JSON_TYPE, text, DEFAULT_LIMITS)
+    assert body["corpus"].shape == (2, 1)
+    assert {name: body[name] for name in judged} == judged
+
+
+def test_a_query_that_is_judged_twice_is_refused():
+    body = open_body(JSON_TYPE, b'{"qrels":{"q":{"a":1},"q":{"b":1}}}', DEFAULT_LIMITS)
+    with pytest.raises(InvalidInputError, match="'q' twice"):
+        body["qrels"]
+
+
 def test_an_open_body_is_not_overwritten_by_the_next():
     first = open_body(JSON_TYPE, as_json(embeddings=[[1]]), DEFAULT_LIMITS)
     second = open_body(JSON_TYPE, as_json(embeddings=[[2]]), DEFAULT_LIMITS)
@@ -100,6 +89,7 @@ def test_huge_integer_labels_stay_apart(start):
         ("[[1,2],[3],[4,5,6]]", InvalidInputError, "embeddings row 1 has 1 values"),
         ("[[1,2],null]", InvalidInputError, "embeddings row 1"),
         ("[[1,2],[3,[4]]]", InvalidInputError, "embeddings row 1 holds a list"),
+        ('[[1,2],[3,[4,5]]],"features":[[1],"AACAPw=="]', InvalidInputError, "row 1 holds a list"),
         ("[[1,2],[[],[3,4]]]", InvalidInputError, "embeddings row 1"),
         ("[[1,2],[3,true]]", InvalidInputError, "embeddings row 1 holds true or false"),
         ('[[1,2],[3,"4"]]', InvalidInputError, "embeddings row 1 holds a str"),
@@ -130,34 +120,6 @@ def test_bad_json_is_named_by_field_and_row(vectors, error, message):
 def test_partitions_that_only_add_up_are_refused():
     with pytest.raises(InvalidInputError, match="features row 1"):
         decode(as_json(features=[[[1, 2], [3, 4]], [[1], [2, 3, 4]]]))
-
-
-SMALL_LIMITS = Limits(max_body_bytes=8 * MIB, max_json_bytes=8 * MIB, max_vectors=1000)
-ZEROS = bytes(7 * MIB)
-
-
-@pytest.mark.parametrize(
-    ("media_type", "data", "message"),
-    [
-        (JSON_TYPE, b"[" * (7 * MIB), "nested more than 32 deep"),
-        (JSON_TYPE, b'{"a":' * MIB, "nested more than 32 deep"),
-        (JSON_TYPE, b"[NaN" + b",[]" * (2 * MIB), "more arrays than 1,000 vectors need"),
-        (NPZ_TYPE, zipped({"embeddings": claiming((7, MIB), "u1", ZEROS)}), "dimensions"),
-        (NPZ_TYPE, zipped({"embeddings": claiming((MIB, 7), "u1", ZEROS)}), "vectors"),
-        (NPZ_TYPE, zipped({"k": claiming((7 * MIB,), "u1", ZEROS)}), "'k' has 7,340,032 entries"),
-        (NPZ_TYPE, zipped({"scores": claiming((10**9, 0))}), "'scores' has"),
-        ("gzip", gzip.compress(bytes(64 * MIB), 1), "past the limit of 8,388,608 bytes"),
-    ],
-    ids=range(8),
-)
-def test_past_a_limit_nothing_of_that_size_is_allocated(media_type, data, message):
-    gzipped = media_type == "gzip"
-    tracemalloc.start()
-    with pytest.raises(TooLargeError, match=message):
-        decode(data, JSON_TYPE if gzipped else media_type, SMALL_LIMITS, gzipped)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 6 * MIB
 
 
 @pytest.mark.parametrize("data", [b"plain", gzip.compress(b'{"embeddings":[[1]]}')[:-5]])

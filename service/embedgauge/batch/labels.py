@@ -129,21 +129,22 @@ def _every_row(field: str, cells: list[Label | None]) -> list[Label]:
 def _read_cells(field: str, column: Any, rows: int, blank: Collection[str]) -> list[Label | None]:
     """Cells of one kind, with None for a null and for any whose text is in `blank`."""
     cells = _listed(field, column, rows)
-    kinds = set(map(type, cells))
-    if bytes in kinds and _are_uuids(cells):
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds == {int} and not any(text.lstrip("-").isdecimal() for text in blank):
+        return cells
+    if kinds == {bytes} and _are_uuids(cells):
         cells = [cell and str(UUID(bytes=cell)) for cell in cells]
-    elif len(kinds - {type(None)}) > 1 or not kinds <= {int, bool, str, bytes, float, type(None)}:
+    elif len(kinds) > 1 or not kinds <= {int, bool, str, bytes, float}:
         cells = [_read_cell(field, row, cell) for row, cell in enumerate(cells)]
-        # True equals 1, so such a mix cannot be looked up below.
-        if len(set(map(type, cells)) - {type(None)}) > 1:
-            cells = [None if cell is None or as_text(cell) in blank else cell for cell in cells]
-            _check_one_kind(field, cells)
+        cells = [None if cell is None or as_text(cell) in blank else cell for cell in cells]
+        _check_one_kind(field, cells)
+        return cells
     # Each distinct value is read once, so that rows which share a long text go on sharing it.
-    first_rows = dict(zip(reversed(cells), reversed(range(rows)), strict=True))
     read: dict[Any, Label | None] = {}
-    for cell in dict.fromkeys(cells):
-        label = _read_cell(field, first_rows[cell], cell)
-        read[cell] = None if label is None or (blank and as_text(label) in blank) else label
+    for row, cell in enumerate(cells):
+        if cell not in read:
+            label = _read_cell(field, row, cell)
+            read[cell] = None if label is None or (blank and as_text(label) in blank) else label
     return list(map(read.__getitem__, cells))
 
 
@@ -166,19 +167,20 @@ def _listed(field: str, column: Any, rows: int) -> list[Any]:
 
 def _are_uuids(cells: list[Any]) -> bool:
     """Whether these are 16 raw bytes each, as databases and Parquet keep a UUID, and not text."""
-    if not all(cell is None or (type(cell) is bytes and len(cell) == 16) for cell in cells):
+    if not all(cell is None or len(cell) == 16 for cell in cells):
         return False
     return any(cell and "\ufffd" in cell.decode(errors="replace") for cell in cells)
 
 
 def _read_cell(field: str, row: int, cell: Any) -> Label | None:
-    if cell is None or type(cell) in (int, bool) or (type(cell) is str and cell.isascii()):
+    if cell is None or type(cell) in (int, bool):
         return cast(Label | None, cell)
     if isinstance(cell, str | bytes):
         try:
-            return (cell.encode() if isinstance(cell, str) else cell).decode()
+            text = (cell.encode() if isinstance(cell, str) else cell).decode()
         except UnicodeError:
             raise InvalidInputError(f"{field} row {row} is not valid UTF-8 text") from None
+        return cell if type(cell) is str else text
     if isinstance(cell, float) and math.isnan(cell):
         return None
     if isinstance(cell, int) or (isinstance(cell, float) and cell.is_integer()):
@@ -223,7 +225,7 @@ def _check_one_label_each(field: str, labels: Labels) -> None:
     if not re.search(r"""[|;,'"]""", "".join(texts)):
         return
     parts = {
-        code: [part.strip() for part in _SEPARATOR.split(text.strip("[]{}"))]
+        code: [part.strip() for part in _SEPARATOR.split(text.strip("[]{}")) if part] or [text]
         for code, text in enumerate(texts)
         if len(text) <= _LONGEST_SHOWN
     }

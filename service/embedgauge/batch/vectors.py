@@ -17,7 +17,10 @@ from embedgauge.errors import InvalidInputError, NonFiniteError, quote
 
 VectorEncoding = Literal["float32", "float16", "bfloat16", "bits"]
 
-_CHUNK_VALUES = 1 << 20
+_SAMPLED_ROWS = 64
+_CHUNK_VALUES = 1 << 18
+BFLOAT16 = np.dtype("V2")
+_STORED_AS = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
 _SHAPES = {2: "(rows, dimensions)", 3: "(rows, partitions, dimensions)"}
 
 
@@ -54,15 +57,23 @@ def read_vectors(
             raise InvalidInputError(
                 f"{field} has the column {quote(name)}, which is no dimension; drop it"
             )
-    warnings = {} if warnings is None else warnings
+    noticed: dict[str, str] = {}
     source = _unwrap(source)
     if not isinstance(source, Chunked | np.ndarray) or source.dtype.kind in "OU":
-        source = _stack_rows(field, source, axes, limits, encoding, warnings)
+        source = _stack_rows(field, source, axes, limits, encoding, noticed)
     else:
         check_shape(field, source.shape, axes, limits)
     if _is_packed(source, encoding):
-        source = _unpacked(field, source, limits, encoding, warnings)
-    return _to_float32(field, source)
+        source = _unpacked(field, source, limits, encoding, noticed)
+    try:
+        vectors = _to_float32(field, source)
+    except NonFiniteError as error:
+        if suspicion := noticed.get("suspect_encoding"):
+            raise NonFiniteError(f"{error.detail}. {suspicion}") from None
+        raise
+    if warnings is not None:
+        warnings |= noticed
+    return vectors
 
 
 def decode_vector(place: str, data: str | bytes, encoding: VectorEncoding) -> NDArray[Any]:
@@ -80,7 +91,7 @@ def decode_vector(place: str, data: str | bytes, encoding: VectorEncoding) -> ND
 
 def widen_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
     """numpy saves bfloat16 as two nameless bytes, which are the upper half of a float32."""
-    if array.dtype != np.dtype("V2"):
+    if array.dtype != BFLOAT16:
         return array
     widened = array.view("<u2").astype(np.uint32)
     widened <<= 16
@@ -89,16 +100,16 @@ def widen_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
 
 def encoding_warnings(field: str, vectors: NDArray[Any]) -> dict[str, str]:
     """Whether vectors that were decoded as float32 look like another encoding."""
-    sample = np.ascontiguousarray(vectors[:256], "<f4").reshape(-1)[: 1 << 16]
+    sample = np.ascontiguousarray(vectors[:_SAMPLED_ROWS], "<f4").reshape(-1)
+    sample = sample[:: len(sample) // 1024 | 1].view("<u4")
     sample = sample[sample != 0]
     if len(sample) < 32:
         return {}
-    # Arbitrary bytes span 76 powers of ten. Two float16 values span eight times what one does.
-    low, high = np.quantile(sample.view("<u4") >> 23 & 0xFF, [0.25, 0.75])
-    # The low half of a float32 is noise. Of two 16-bit values, both have exponents of one size.
-    exponents = sample.view(np.uint8).reshape(-1, 4)[:, 1::2] & 0x7F
-    lower, upper = np.quantile(exponents, [0.25, 0.5, 0.75], axis=0).T
-    paired = np.abs(lower - upper).max() <= 3 and len(np.unique(sample)) >= 32
+    sizes = np.sort([sample >> 23 & 0xFF, sample >> 24 & 0x7F, sample >> 8 & 0x7F]).astype(int)
+    (low, _, high), upper, lower = sizes[:, np.arange(1, 4) * len(sample) // 4]
+    # The low half of a float32 is noise, where two 16-bit values have exponents of one size.
+    paired = np.abs(lower - upper).max() <= 7 and len(np.unique(sample)) >= 32
+    # Arbitrary bytes span far more powers of two than an encoder's numbers do.
     if high - low <= 40 and not paired:
         return {}
     return {
@@ -140,9 +151,10 @@ def _unwrap(source: Any) -> Any:
 
 def _from_bytes(data: NDArray[Any], encoding: VectorEncoding) -> NDArray[Any]:
     if encoding == "bits":
+        # Through int16, since a negative float has no defined value as a byte.
         return np.unpackbits(data.astype(np.int16).astype(np.uint8), axis=-1).view(bool)
     data = np.ascontiguousarray(data, data.dtype.newbyteorder("<"))
-    return widen_bfloat16(data.view({"float32": "<f4", "float16": "<f2"}.get(encoding, "V2")))
+    return widen_bfloat16(data.view(_STORED_AS[encoding]))
 
 
 def _is_packed(source: Chunked | NDArray[Any], encoding: VectorEncoding) -> bool:
@@ -198,7 +210,7 @@ def _chunks(source: Chunked | NDArray[Any], rows: int = 0) -> Iterable[NDArray[A
 def _to_float32(field: str, source: Chunked | NDArray[Any]) -> NDArray[np.float32]:
     dtype = source.dtype
     # The last test admits the extension floats, such as ml_dtypes' bfloat16.
-    if not (dtype.kind in "biuf" or dtype == np.dtype("V2") or np.can_cast(dtype, np.float32)):
+    if not (dtype.kind in "biuf" or dtype == BFLOAT16 or np.can_cast(dtype, np.float32)):
         raise InvalidInputError(f"{field} must hold real numbers, not {dtype.name}")
     if isinstance(source, np.ndarray) and dtype == np.float32:
         vectors = np.ascontiguousarray(source)
@@ -258,8 +270,8 @@ def _stack_rows(
         for vector in (row if len(shape) == 3 else [row])
     ]
     if encoded and encoding == "float32":
-        with np.errstate(all="ignore"):
-            warnings |= encoding_warnings(field, np.array(vectors[:256]))
+        decoded = [vector for vector in vectors[:_SAMPLED_ROWS] if vector.dtype == np.float32]
+        warnings |= encoding_warnings(field, np.array(decoded))
     # Rows keep their type, which tells packed bytes from numbers.
     dtype = np.result_type(*{vector.dtype for vector in vectors})
     partitions = len(vectors) // shape[0]

@@ -40,12 +40,8 @@ def open_body(
     return JsonBody(data, limits)
 
 
-def read_options(
-    parsed: AnyOptions, body: Mapping[str, Any], data: Collection[str], old: Any = None
-) -> AnyOptions:
+def read_options(parsed: AnyOptions, body: Mapping[str, Any], data: Collection[str]) -> AnyOptions:
     """The options of the query, and whatever in the body is not one of the `data` fields."""
-    if old is not None:  # Until jobs.operations passes parsed options.
-        parsed, data = parsed.parse({}, data), old  # type: ignore[arg-type]
     kind = type(parsed)
     names = [name for name in body if name not in data]
     for name in names:

@@ -50,10 +50,6 @@ def vectors_body(batch: Batch | SearchBatch, candidate: Batch | SearchBatch | No
     return _json_body(fields)
 
 
-def inputs_body(model: str, inputs: Any, labels: Any, ids: Any) -> Body:
-    return fields_body({"model": model, "inputs": inputs, "labels": labels, "ids": ids})
-
-
 def fields_body(given: Mapping[str, Any], ignore_labels: Collection[Label] = ()) -> Body:
     """What a model is to embed, with the other fields of a batch or a search, as JSON."""
     fields = {name: value for name, value in given.items() if value is not None}

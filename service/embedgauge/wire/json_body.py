@@ -13,9 +13,7 @@ import simdjson
 from numpy.typing import NDArray
 
 from embedgauge.batch.limits import MIB, Limits
-from embedgauge.batch.vectors import decode_vector
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError, quote
-from embedgauge.wire.fields import JSON_TYPE as JSON_TYPE
 from embedgauge.wire.fields import check_field_shape, field_of
 
 _MAX_DEPTH = 32
@@ -131,10 +129,6 @@ def _holds_boolean(values: list[Any]) -> bool:
     kinds = set(map(type, values))
     inner = (value for value in values if isinstance(value, list))
     return bool in kinds or (list in kinds and any(map(_holds_boolean, inner)))
-
-
-def from_base64(place: str, text: str) -> NDArray[np.float32]:
-    return decode_vector(place, text, "float32")
 
 
 def count_containers(text: bytes | bytearray, limits: Limits) -> int:

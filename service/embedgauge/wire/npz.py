@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from embedgauge.batch.vectors import widen_bfloat16
+from embedgauge.batch.vectors import BFLOAT16, widen_bfloat16
 from embedgauge.errors import (
     EmbedgaugeError,
     InvalidInputError,
@@ -213,7 +213,7 @@ def _check_dtype(name: str, dtype: np.dtype[Any]) -> None:
             f"the array {quote(name)} holds pickled objects, which are never loaded; "
             "save it with .astype(str) or .astype('float32')"
         )
-    if (dtype.kind not in "biufSU" or not dtype.itemsize) and dtype != np.dtype("V2"):
+    if (dtype.kind not in "biufSU" or not dtype.itemsize) and dtype != BFLOAT16:
         raise InvalidInputError(
             f"the array {quote(name)} has the dtype {dtype.name}; save real numbers or text"
         )

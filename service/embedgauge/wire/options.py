@@ -14,7 +14,7 @@ from embedgauge.errors import InvalidOptionError, unknown_name
 from embedgauge.scores.table import (
     DEFAULT_PARAMS,
     SCORES,
-    SEARCH_PANEL,
+    SEARCH_SCORES,
     MarginType,
     Metric,
     Params,
@@ -25,6 +25,7 @@ from embedgauge.scores.table import (
 )
 
 _MOST_SCORES = 64
+_WITH_CUTOFF = f"^({'|'.join(name.removesuffix('@k') for name in SEARCH_SCORES)})@[1-9][0-9]*$"
 
 
 def _printable(name: str) -> str:
@@ -77,7 +78,7 @@ def _whole(value: Any) -> Any:
 Name = Annotated[str, Field(max_length=128), AfterValidator(_printable)]
 ScoreName = Annotated[
     str,
-    Field(json_schema_extra={"enum": [*SCORES, *SEARCH_PANEL]}),
+    Field(json_schema_extra={"anyOf": [{"enum": [*SCORES]}, {"pattern": _WITH_CUTOFF}]}),
     AfterValidator(_known_score),
 ]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
