@@ -4,8 +4,8 @@ from scipy import stats
 
 import embedgauge
 from embedgauge.errors import InvalidInputError
+from embedgauge.gate.gate import decide
 from embedgauge.gate.interval import random_splits, student_quantile
-from embedgauge.gate.outcome import decide
 from embedgauge.wire.comparison import Compatibility, Gate, ScoreChange
 from tests.support.coverage import Case, coverage, sample, unit
 
@@ -161,7 +161,13 @@ def test_the_outcome_follows_the_interval_and_the_direction(low, high, higher, l
     for better, expected in {"higher": higher, "lower": lower, "neither": neither}.items():
         change = ScoreChange(better=better, low=low, high=high, anchors=99, **numbers)
         outcome, _ = decide(
-            gate, change, scored_rows=99, collapsed=False, compatible=None, compatibility=unknown
+            gate,
+            change,
+            draws=99,
+            noun="rows",
+            collapsed=False,
+            compatible=None,
+            compatibility=unknown,
         )
         assert outcome == expected
 
@@ -174,14 +180,16 @@ def test_the_critical_value_is_students(confidence, freedom):
 
 
 @pytest.mark.parametrize("rows", [10, 1601, 200_000])
-def test_the_parts_of_a_split_share_no_row(rows):
-    splits = list(random_splits(rows))
+def test_the_parts_of_a_split_share_no_draw(rows):
+    draws = np.arange(rows) // (1 if rows == 10 else 3)
+    splits = list(random_splits(draws))
+    assert all(sum(len(set(draws[part])) for part in s) == draws[-1] + 1 for s in splits)
     assert sum(len(split) - 1 for split in splits) >= 20
     assert all(np.array_equal(np.sort(np.concatenate(s)), np.arange(rows)) for s in splits)
 
 
 def test_the_interval_covers_where_one_over_independent_anchors_does_not():
     name = "batch_hard_triplet_loss"
-    gate, naive = coverage(Case(200, 5, "warp"), 30, (name,))[name]
+    gate, naive, _ = coverage(Case(200, 5, "warp"), 30, (name,))[name]
     assert gate >= 0.9
     assert naive <= 0.8

@@ -112,3 +112,23 @@ def test_zeroed_and_stuck_rows_are_faults():
 def test_extreme_lengths_raise_nothing(size):
     vectors = clusters(50, 5)[0] * size
     assert draws_of(np.vstack([vectors, vectors[:3]])).copies == 3
+
+
+def test_groups_and_copies_join_but_a_groups_rows_are_no_copies():
+    vectors, labels = clusters(12, 2)
+    vectors[4] = vectors[0]
+    draws = draws_of(vectors, labels, groups=np.arange(12) // 3)
+    assert same_sets(draws.codes, [0] * 6 + [1] * 3 + [2] * 3)
+    assert (draws.count, draws.copies) == (3, 1)
+
+
+def test_a_copy_without_a_label_repeats_the_one_that_has_it():
+    vectors, _ = clusters(4, 2)
+    draws = draws_of(vectors[[0, 0, 0, 1, 2, 3]], [None, "a", None, "a", "b", None])
+    assert draws.original.tolist() == [1, 1, 1, 3, 4, 5]
+
+
+def test_near_copies_are_told_from_the_tight_identities_around_them():
+    vectors, labels = clusters(1200, 300, scatter=0.15)
+    copies, source = repeat(vectors, 0.01)
+    assert same_sets(draws_of(copies, labels[source]).codes, source)

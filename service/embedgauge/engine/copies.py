@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
+from embedgauge.batch.labels import MISSING
 from embedgauge.engine.compute import CPU, Compute
-from embedgauge.engine.devices import exact_products, row_chunks, upload
+from embedgauge.engine.devices import exact_products, upload
 from embedgauge.engine.order import Vectors
 
 Integers = NDArray[np.int64]
@@ -92,31 +93,29 @@ def find_draws(batch: Batch, compute: Compute = CPU) -> Draws:
         hashes = Vectors(rows, False, _HOST).hashes()
         _, unequal, position = np.unique(hashes, return_index=True, return_inverse=True)
         near = _near_copies(rows, unequal)
-    each = np.arange(batch.rows)
+    # Only a zero vector has the hash 0.
+    each, faulty = np.arange(batch.rows), hashes == 0
+    if near is None and len(unequal) == batch.rows and batch.groups is None:
+        return Draws(each, each, each, faulty)
     if near is not None and labels is not None and _are_classes(near[position], labels):
         near = None
     same_vector = unequal[position if near is None else near[position]]
 
-    faulty = hashes == 0
-    original = each
-    if (same_vector != each).any():
-        sizes = np.bincount(same_vector)[same_vector]
-        faulty |= (sizes > _MOST_REPEATS) & (sizes >= _COLLAPSED_SHARE * batch.rows)
-        original = same_vector
-        if labels is not None:
-            original, disputed = _labelled_originals(same_vector, labels, hashes)
-            faulty |= disputed
-        original = np.where(faulty, each, original)
+    sizes = np.bincount(same_vector)[same_vector]
+    faulty |= (sizes > _MOST_REPEATS) & (sizes >= _COLLAPSED_SHARE * batch.rows)
+    original = same_vector
+    if labels is not None:
+        original, disputed = _labelled_originals(same_vector, labels, hashes)
+        faulty |= disputed
+    original = np.where(faulty, each, original)
     return Draws(_codes(original, batch), original, same_vector, faulty)
 
 
 def _codes(original: Integers, batch: Batch) -> Integers:
     roots = each = np.arange(batch.rows)
-    if (groups := getattr(batch, "groups", None)) is not None:
-        grouped = np.flatnonzero(groups.codes >= 0)
-        member = np.zeros(len(groups.classes), np.int64)
-        member[groups.codes[grouped]] = grouped
-        roots = _join(roots, grouped, member[groups.codes[grouped]])
+    if batch.groups:
+        first = np.unique(batch.groups.codes, return_index=True)[1]
+        roots = first[batch.groups.codes]
     roots = _join(roots, each, original)
     return (np.cumsum(roots == each) - 1)[roots]
 
@@ -125,20 +124,20 @@ def _labelled_originals(
     same_vector: Integers, labels: Integers, hashes: Integers
 ) -> tuple[Integers, Mask]:
     """Each row's original, and whether its vector comes under several labels."""
-    labelled = np.flatnonzero(labels >= 0)
+    labelled = np.flatnonzero(labels != MISSING)
     labelled = labelled[np.argsort(hashes[labelled], kind="stable")]
     vectors, first = np.unique(same_vector[labelled], return_index=True)
     chosen = np.arange(len(labels))
     chosen[vectors] = labelled[first]
     original = chosen[same_vector]
     disputed = np.zeros(len(labels), bool)
-    disputed[original[(labels >= 0) & (labels != labels[original])]] = True
+    disputed[original[(labels != MISSING) & (labels != labels[original])]] = True
     return original, disputed[original]
 
 
 def _are_classes(sets: Integers, labels: Integers) -> bool:
     """Whether the sets of near rows are just tight classes: then hardly any class holds two."""
-    sets, labels = sets[labels >= 0], labels[labels >= 0]
+    sets, labels = sets[labels != MISSING], labels[labels != MISSING]
     sets_in_class = np.bincount(np.unique(labels * (sets.max() + 1) + sets) // (sets.max() + 1))
     classes = np.count_nonzero(sets_in_class)
     return bool(classes > 1 and np.count_nonzero(sets_in_class > 1) <= classes // 100)
@@ -181,18 +180,17 @@ def _candidates(sketch: Matrix, attempt: int) -> tuple[Integers, Integers]:
     shift, weights = _grid(attempt)
     scale = np.float32(1 / _CELL_WIDTHS[attempt % len(_CELL_WIDTHS)])
     keys = np.empty(len(sketch))
-    chunks = [slice(start, start + 8192) for start in range(0, len(sketch), 8192)]
-    for chunk in chunks:
+    for chunk in _chunks(len(sketch), _AXES):
         places = sketch[chunk] * scale + shift
         cells = np.floor(places)
         # A whole number names the cell, and a fraction orders its rows along one axis.
         keys[chunk] = np.einsum("ij,j->i", cells, weights) + (places - cells)[:, attempt % _AXES]
     order = np.argsort(keys)
     these, those = order[:-1], order[1:]
-    together = np.diff(keys[order]) < 1
+    together = keys[those] - keys[these] < 1
     these, those = these[together], those[together]
     near = np.zeros(len(these), bool)
-    for chunk in chunks:
+    for chunk in _chunks(len(these), _AXES):
         # The sketch's distances are good to a fifth, and rows' lengths differ.
         near[chunk] = _sizes(sketch[these[chunk]] - sketch[those[chunk]]) < 2
     return these[near], those[near]
@@ -200,9 +198,7 @@ def _candidates(sketch: Matrix, attempt: int) -> tuple[Integers, Integers]:
 
 def _are_near(rows: Matrix, these: Integers, those: Integers, widest: float) -> Mask:
     near = np.zeros(len(these), bool)
-    step = max(1, (1 << 17) // rows.shape[1])
-    for start in range(0, len(these), step):
-        chunk = slice(start, start + step)
+    for chunk in _chunks(len(these), rows.shape[1]):
         left = rows[these[chunk]].astype(np.float64)
         near[chunk] = _sizes(left - rows[those[chunk]]) <= _radii(left, widest)
     return near
@@ -213,7 +209,7 @@ def _stand_apart(rows: Matrix, probes: Integers, widest: float) -> bool:
     matrix, centres = upload(rows, _HOST), rows[probes].astype(np.float64)
     radii, points = torch.from_numpy(_radii(centres, widest)), torch.from_numpy(centres)
     inside, outside = torch.zeros_like(radii), torch.full_like(radii, torch.inf)
-    for chunk in row_chunks(matrix):
+    for chunk in _chunks(*rows.shape):
         distances = torch.cdist(matrix[chunk].double(), points)
         near = distances <= radii
         inside = inside.maximum(distances.where(near, 0).amax(dim=0))
@@ -230,6 +226,11 @@ def _join(roots: Integers, these: Integers, those: Integers) -> Integers:
         while ((above := roots[roots]) != roots).any():
             roots = above
     return roots
+
+
+def _chunks(rows: int, width: int) -> list[slice]:
+    step = max(1, (1 << 17) // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _radii(rows: NDArray[np.float64], widest: float) -> NDArray[np.float64]:

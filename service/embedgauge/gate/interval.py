@@ -1,37 +1,34 @@
 """A confidence interval for the change in a score between two encoders on the same rows.
 
-The spread of the anchors' own changes can be half of the true error, because each row is
-also a positive or a negative to the others. Disjoint parts of the batch share no row, so the
-spread between their changes holds all of that; it is then scaled to the whole batch.
+Copies of a row, and the rows of a group, are one draw. The queries of a search are otherwise
+independent, so the spread of their own changes is the error. Among labelled rows that spread can
+be half of the true error, because each row is also a positive or a negative to the others.
+Disjoint parts of the batch share no draw, so the spread between their changes holds all of that;
+it is then scaled to the whole batch.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.scores.measurement import Estimate
+from embedgauge.scores.table import Score
 
-FEWEST_ROWS = 10
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+FEWEST_DRAWS = 10
 _DEGREES_OF_FREEDOM = 20
 _FEWEST_DEGREES = 4
 _PART_ROWS = 800
+_FEWEST_PART_DRAWS = 5
 # A row counts twice in a statistic over pairs, so its variance is four times the anchors' own.
 _PAIR_DEPENDENCE = 4
-# Allows for changes too rare to be in the sample. With none seen, the 95% interval reaches
-# about 3.7 / rows, as the exact bound on a count of zero does.
-_UNSEEN_ROWS = 3
-_SHARES = {
-    "precision_at_1",
-    "recall_at_10",
-    "r_precision",
-    "map_at_r",
-    "mean_reciprocal_rank",
-    "triplet_accuracy",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,93 +38,155 @@ class Change:
     difference: float
     # The larger of the two values' sizes.
     level: float
-    # How many rows the score covers.
-    rows: int
+    # The draw of each row that the score covers.
+    codes: Integers
     # Each of those rows' own change, where the score is a mean over anchors.
-    by_row: NDArray[np.float64] | None
+    by_row: Floats | None
 
     @classmethod
-    def between(cls, current: Estimate, candidate: Estimate, rows: int) -> "Change | None":
+    def between(cls, current: Estimate, candidate: Estimate, codes: Integers) -> "Change | None":
         if current.value is None or candidate.value is None:
             return None
         by_row = None
         if current.terms is not None and candidate.terms is not None:
             by_row = row_terms(candidate.terms) - row_terms(current.terms)
-            by_row = by_row[~np.isnan(by_row)]
-            rows = len(by_row)
+            scored = ~np.isnan(by_row)
+            by_row, codes = by_row[scored], codes[scored]
         level = max(abs(current.value), abs(candidate.value))
-        return cls(candidate.value - current.value, level, rows, by_row) if rows else None
+        return cls(candidate.value - current.value, level, codes, by_row) if len(codes) else None
 
     @property
+    def rows(self) -> int:
+        return len(self.codes)
+
+    @cached_property
+    def draws(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.codes)))
+
+    @property
+    def even_draws(self) -> float:
+        """How many draws of equal size would weigh as these do."""
+        return self.rows**2 / float(np.square(np.bincount(self.codes)).sum())
+
+    @cached_property
+    def deviations(self) -> Floats:
+        """How far each draw pulls the sum of the rows' changes from their mean."""
+        if self.by_row is None:
+            return np.zeros(1)
+        return np.asarray(np.bincount(self.codes, self.by_row - self.by_row.mean()), np.float64)
+
+    @cached_property
     def row_variance(self) -> float:
-        return float(self.by_row.var(ddof=1)) if self.by_row is not None and self.rows > 1 else 0.0
+        """The variance of the difference times the rows, were the draws' changes independent."""
+        if self.draws < 2:
+            return 0.0
+        return float(np.square(self.deviations).sum()) / self.rows / (1 - 1 / self.even_draws)
 
 
 @dataclass(frozen=True)
-class Uncertainty:
+class Interval:
+    low: float
+    high: float
     standard_error: float
-    degrees_of_freedom: float
-
-    def reach(self, confidence: float) -> float:
-        """Half of the two-sided interval's width."""
-        return self.standard_error * student_quantile(confidence, self.degrees_of_freedom)
 
 
-def row_terms(terms: NDArray[np.float64]) -> NDArray[np.float64]:
+def row_terms(terms: Floats) -> Floats:
     """A row's partitions are no independent evidence, so they count as one."""
     return np.asarray(terms.mean(axis=1))
 
 
-def random_splits(rows: int) -> Iterator[list[NDArray[np.int64]]]:
-    """Seeded ways to deal the rows into parts: halves of a small batch, more of a large one.
+def interval(
+    change: Change,
+    confidence: float,
+    unseen: float,
+    variance: float | None = None,
+    freedom: float = math.inf,
+) -> Interval:
+    """Student's interval, stretched for skew and for changes too rare to be in the sample.
+
+    `unseen` is what such a change may cost one row. `variance` stands in for the change's own
+    `row_variance`, and was estimated with `freedom` degrees of freedom.
+    """
+    variance = change.row_variance if variance is None else variance
+    error = math.sqrt(variance / change.rows)
+    critical = student_quantile(confidence, 1 / (1 / freedom + 1 / max(change.even_draws - 1, 2)))
+    # Where a few draws make most of the change, a larger change would also have a larger spread.
+    # Allowing for that gives Wilson's interval for a count; the other side is not drawn in.
+    lean = 0.0
+    if change.row_variance:
+        slope = float((change.deviations**3).sum() / np.square(change.deviations).sum())
+        lean = critical**2 * slope * math.sqrt(variance / change.row_variance) / (2 * change.rows)
+    plain = critical * error
+    leaning = math.hypot(plain, lean)
+    # The exact bound on a count of zero: 3.7 draws at 95%.
+    least = max(plain, -math.log((1 - confidence) / 2) * unseen / change.even_draws)
+    return Interval(
+        change.difference - max(least, leaning - lean),
+        change.difference + max(least, leaning + lean),
+        error,
+    )
+
+
+def random_splits(codes: Integers) -> Iterator[list[Integers]]:
+    """Seeded ways to deal whole draws into parts: halves of a small batch, more of a large one.
 
     Scoring p parts costs 1/p of scoring the batch, so the interval is cheap where it must be.
     """
-    parts = min(max(2, math.ceil(rows / _PART_ROWS)), _DEGREES_OF_FREEDOM + 1)
+    draws = int(codes.max()) + 1
+    wanted = min(math.ceil(len(codes) / _PART_ROWS), draws // _FEWEST_PART_DRAWS)
+    parts = min(max(2, wanted), _DEGREES_OF_FREEDOM + 1)
     random = np.random.default_rng(0)
     for _ in range(math.ceil(_DEGREES_OF_FREEDOM / (parts - 1))):
-        yield np.array_split(random.permutation(rows), parts)
+        part_of = (random.permutation(draws) % parts)[codes]
+        yield [np.flatnonzero(part_of == part) for part in range(parts)]
 
 
-def uncertainty(
-    name: str,
+def variance_from_parts(
+    score: Score,
     whole: Change,
     splits: list[list[Change | None]],
     *,
     class_size: float,
-    same_geometry: bool,
-) -> Uncertainty:
-    """Of `whole`, which has at least FEWEST_ROWS rows, from the changes in its splits' parts."""
+    thinning: float,
+) -> tuple[float, float]:
+    """The variance of the whole batch's change times its rows, and its degrees of freedom.
+
+    `thinning` is the share of the batch's rows that are anchors, over that share in the parts.
+    """
     defined = [[part for part in split if part] for split in splits]
     defined = [split for split in defined if len(split) > 1]
-    freedom = sum(len(split) - 1 for split in defined)
-    variance = _variance_for_one_row(name, whole, defined) if freedom else 0.0
+    freedom: float = sum(len(split) - 1 for split in defined)
+    own = whole.row_variance
+    variance = _scale_to_whole(score, whole, defined) if freedom else 0.0
     if variance == 0 or freedom < _DEGREES_OF_FREEDOM / 2:
         # The parts were too small, or too easy, to show much.
-        variance = max(variance, _PAIR_DEPENDENCE * whole.row_variance)
-        freedom = _DEGREES_OF_FREEDOM // 2
-    if name == "batch_hard_triplet_loss":
+        variance, freedom = max(variance, _PAIR_DEPENDENCE * own), _DEGREES_OF_FREEDOM // 2
+    if whole.by_row is None or variance <= own:
+        return max(variance, own), freedom
+    # The share of the variance that rows cause in each other's terms.
+    shared = 1 - own / variance
+    if score.by_extremes:
         # One outlier is the farthest positive of its whole class, however large that grows, so
-        # the error shrinks with the classes and not with the rows.
-        variance *= min(len(splits[0]), class_size)
-        freedom = min(freedom, max(_FEWEST_DEGREES, round(whole.rows / class_size) - 1))
-    if not same_geometry:
-        variance += _UNSEEN_ROWS * _largest_change(name, whole) ** 2 / whole.rows
-    return Uncertainty(math.sqrt(variance / whole.rows), 1 / (1 / freedom + 1 / (whole.rows - 1)))
+        # that error shrinks with the classes and not with the rows.
+        variance *= 1 + (min(len(splits[0]), class_size) - 1) * shared**2
+        classes = max(_FEWEST_DEGREES, whole.rows / thinning / class_size - 1)
+        freedom = 1 / (shared**2 / min(freedom, classes) + (1 - shared**2) / freedom)
+    # The fewer rows are anchors, the more their own draw outweighs that.
+    return own + (variance - own) * thinning, freedom
 
 
-def _variance_for_one_row(name: str, whole: Change, splits: list[list[Change]]) -> float:
-    """The variance of the whole batch's change, times its rows."""
+def _scale_to_whole(score: Score, whole: Change, splits: list[list[Change]]) -> float:
     parts = [part for split in splits for part in split]
     between = sum(map(_sum_of_squares, splits)) / (len(parts) - len(splits))
+    if score.grows_with_rows:
+        # A change in it grows faster still: the 2 is from simulation.
+        level = float(np.mean([part.level for part in parts])) or 1.0
+        return between * max(1, 2 * (whole.level / level) ** 2)
+    # A part has a smaller gallery, in which a change can show more or less than in the whole batch.
+    # What rows cause in each other's terms falls more slowly than their own spread does.
     within = float(np.average([p.row_variance for p in parts], weights=[p.rows for p in parts]))
-    # A part has a smaller gallery, in which a change can show less than in the whole batch.
-    if name == "effective_rank":
-        # The rank grows with the rows, and a change in it faster still: the 2 is from simulation.
-        growth = 2 * (whole.level / (float(np.mean([part.level for part in parts])) or 1.0)) ** 2
-    else:
-        growth = whole.row_variance / within if within else 1.0
-    return max(between, between * growth, whole.row_variance) if between else 0.0
+    growth = whole.row_variance / within if within else 1.0
+    return between * max(growth, math.sqrt(growth))
 
 
 def _sum_of_squares(split: list[Change]) -> float:
@@ -136,11 +195,11 @@ def _sum_of_squares(split: list[Change]) -> float:
     return float(rows @ (differences - np.average(differences, weights=rows)) ** 2)
 
 
-def _largest_change(name: str, whole: Change) -> float:
-    """What one row may plausibly cost: as an anchor, and as much again in the others' terms."""
-    if name in _SHARES:
+def largest_change(score: Score, change: Change) -> float:
+    """What one row may plausibly cost."""
+    if score.share:
         return 1.0
-    return 0.0 if whole.by_row is None else 2 * float(np.abs(whole.by_row).max())
+    return 0.0 if change.by_row is None else float(np.abs(change.by_row).max())
 
 
 def student_quantile(confidence: float, freedom: float) -> float:

@@ -12,6 +12,7 @@ from embedgauge.scores.measurement import Request
 from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
 from embedgauge.scores.search_losses import LOSSES
 from embedgauge.scores.table import Needs, find_score, in_table_order, search_panel
+from embedgauge.verdict.search import judge_search
 from embedgauge.wire.explanation import Explanation
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import BatchShape, Notice
@@ -34,6 +35,11 @@ def score_search(batch: SearchBatch, options: Options, context: JobContext) -> S
         tuple(dict.fromkeys(names + reported)), options.params, anchors=options.anchors
     )
     measurement = measure_search(batch, request, context.compute)
+    verdict = None
+    if baseline:
+        verdict = judge_search(
+            batch, measurement, baseline, options, context.sensitivity, context.compute
+        )
     warnings = batch.warnings | measurement.warnings
     return ScoreResult(
         encoder=options.encoder,
@@ -45,7 +51,7 @@ def score_search(batch: SearchBatch, options: Options, context: JobContext) -> S
             for name in names
         },
         warnings=[Notice(code=code, message=text) for code, text in warnings.items()],
-        verdict=None,
+        verdict=verdict,
         explanation=_explain(batch, measurement) if options.explain else None,
         device=context.compute.device,
         seconds=time.perf_counter() - started,

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from embedgauge.batch.labels import Label
 from embedgauge.scores.table import Direction
+from embedgauge.wire.explanation import RankedDocument
 from embedgauge.wire.reply import BatchShape, Notice, Reply, optional
 
 GateOutcome = Literal["pass", "fail", "inconclusive"]
@@ -35,8 +36,9 @@ class ScoreChange(Reply):
 
 
 class Compatibility(Reply):
-    """map_at_r against the current encoder's vectors, with each encoder's as the queries."""
+    """A score against the current encoder's vectors, with each encoder's as the queries."""
 
+    score: str = Field("map_at_r", description="map_at_r, or ndcg@10 for a search")
     current_queries: float | None
     candidate_queries: float | None
     reason: str | None = optional("Why it could not be measured")
@@ -52,19 +54,26 @@ class WorseClass(Reply):
 
 
 class WorseRow(Reply):
-    """One row's own term of `breakdown_score`."""
+    """One row's or query's own term of `breakdown_score`."""
 
     id: Label
     label: Label | None = Field(description="null without labels")
     current: float
     candidate: float
+    found: list[RankedDocument] | None = optional("A search: the candidate's first 10 documents")
+    missed: list[RankedDocument] | None = optional(
+        "A search: up to 10 relevant documents that are not among those, highest grade first"
+    )
+    lost: list[Label] | None = optional(
+        "A search: the relevant documents that only the current encoder has among its first 10"
+    )
 
 
 class Comparison(Reply):
     outcome: GateOutcome
     index_compatible: bool | None = Field(
         description="Whether the candidate's queries work against the current vectors; "
-        "null where map_at_r is undefined, as without labels"
+        "null where the score of that is undefined, as without labels"
     )
     summary: str = Field(description="One sentence that says why")
     encoder: str
@@ -86,3 +95,8 @@ class Comparison(Reply):
     warnings: list[Notice]
     device: str
     seconds: float
+
+    @property
+    def search(self) -> bool:
+        """Whether the rows are the queries of a search."""
+        return self.current.queries is not None

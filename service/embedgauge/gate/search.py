@@ -1,0 +1,150 @@
+"""The release gate for searches: two encoders on the same queries, each against its own corpus."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from embedgauge.batch import Batch
+from embedgauge.batch.search import SearchBatch
+from embedgauge.engine.compute import Compute
+from embedgauge.errors import InvalidInputError, quote
+from embedgauge.gate.gate import Passes, Side, conclude, find_changes
+from embedgauge.gate.interval import FEWEST_DRAWS, Change, interval, largest_change
+from embedgauge.gate.pairing import pair_rows
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
+from embedgauge.scores.table import find_score, search_panel
+from embedgauge.wire.comparison import Comparison, Compatibility
+from embedgauge.wire.options import CompareOptions
+from embedgauge.wire.reply import Notice
+
+# In standard deviations of the best similarities: above float16 rounding, far below int8's.
+_ROUNDING = 5e-3
+
+
+def compare_search(
+    current: SearchBatch, candidate: SearchBatch, options: CompareOptions, compute: Compute
+) -> Comparison:
+    started = time.perf_counter()
+    current, candidate, notices = _pair_queries(current, candidate)
+    gate_score = options.gate_score if "gate_score" in options.model_fields_set else REPORTED.name
+    # One index's results say nothing about another encoder.
+    indexed = current.results is not None and current.results is not candidate.results
+    panel = options.scores if isinstance(options.scores, tuple) else search_panel(results=indexed)
+    names = tuple(dict.fromkeys((gate_score, *panel)))
+    request = Request(
+        tuple(dict.fromkeys((*names, REPORTED.name))), options.params, anchors=options.anchors
+    )
+    same_queries, same_corpus = (
+        candidate.queries is current.queries,
+        candidate.corpus is current.corpus,
+    )
+    passes = Passes(compute, 2 if same_queries or same_corpus else 3)
+    before = measure_search(current, request, passes.next())
+    after = measure_search(candidate, request, passes.next())
+
+    codes = before.draws.codes if before.draws else np.arange(current.rows)
+    changes = find_changes(names, before, after, codes)
+    changed = not _rank_alike(before, after)
+    intervals = {
+        name: interval(change, options.confidence, changed * _unseen(name, change, before, after))
+        for name, change in changes.items()
+        if change and change.draws >= FEWEST_DRAWS
+    }
+
+    own, crossed = before.scores[REPORTED.name].value, None
+    if own is not None and candidate.dimensions == current.dimensions:
+        across = before if same_queries else after
+        if not (same_queries or same_corpus):
+            mixed = replace(current, queries=candidate.queries).take(before.searched)
+            across = measure_search(mixed, Request((REPORTED.name,), options.params), passes.next())
+        crossed = across.scores[REPORTED.name].value
+    passes.finish()
+
+    def documents(query: int) -> dict[str, Any]:
+        if own is None or not current.positives[query]:
+            return {}
+        (was,), (now,) = (
+            report_queries(current, before, [query]),
+            report_queries(candidate, after, [query]),
+        )
+        kept = {str(each["id"]) for each in now["found"]}
+        lost = [
+            each["id"] for each in was["found"] if each["grade"] and str(each["id"]) not in kept
+        ]
+        return {"found": now["found"], "missed": now["missed"], "lost": lost}
+
+    return conclude(
+        Side(current, before),
+        Side(candidate, after),
+        changes,
+        intervals,
+        Compatibility(score=REPORTED.name, current_queries=own, candidate_queries=crossed),
+        notices,
+        options,
+        device=compute.device,
+        started=started,
+        details=documents,
+    )
+
+
+def _pair_queries(
+    current: SearchBatch, candidate: SearchBatch
+) -> tuple[SearchBatch, SearchBatch, list[Notice]]:
+    """Lines the queries up: by id where both sides have ids, and else by position."""
+    pair = pair_rows(_numbered(current), _numbered(candidate))
+    current, candidate = _select(current, pair.current), _select(candidate, pair.candidate)
+    notices = list(pair.notices)
+    if len(wrong := np.flatnonzero(current.positives != candidate.positives)):
+        first = int(wrong[0])
+        raise InvalidInputError(
+            f"the two sides' judgements differ for {len(wrong):,} of {current.rows:,} queries: "
+            f"{quote(current.query_id(first))} has {current.positives[first]:,} and "
+            f"{candidate.positives[first]:,} relevant documents; give both the same"
+        )
+    if current.documents != candidate.documents:
+        message = (
+            f"The current corpus has {current.documents:,} documents and the candidate's "
+            f"{candidate.documents:,}, so the change is not the encoder's alone."
+        )
+        notices.append(Notice(code="different_corpus", message=message))
+    if current.results is None or candidate.results is None:
+        current, candidate = replace(current, results=None), replace(candidate, results=None)
+    return current, candidate, notices
+
+
+def _numbered(batch: SearchBatch) -> Batch:
+    """The queries as rows that `pair_rows` takes, each with its number in place of a vector."""
+    return Batch(np.arange(batch.rows, dtype=np.float32).reshape(-1, 1, 1), ids=batch.query_ids)
+
+
+def _select(batch: SearchBatch, numbered: Batch) -> SearchBatch:
+    rows = numbered.vectors.ravel().astype(np.int64)
+    return batch if np.array_equal(rows, np.arange(batch.rows)) else batch.take(rows)
+
+
+def _rank_alike(before: SearchMeasurement, after: SearchMeasurement) -> bool:
+    """Whether the candidate is the current encoder, but for rounding, rotation or scale.
+
+    It goes by the similarities at each place, so that the corpus may be in another order.
+    """
+    if before.ranking is None or after.ranking is None:
+        return False
+    if before.ranking.values.shape != after.ranking.values.shape:
+        return False
+    profiles = []
+    for ranking in (before.ranking, after.ranking):
+        values = ranking.values[np.isfinite(ranking.values)].astype(np.float64)
+        profiles.append((values - values.mean()) / (values.std() or 1) if len(values) else values)
+    return profiles[0].shape == profiles[1].shape and np.allclose(*profiles, 0, _ROUNDING)
+
+
+def _unseen(name: str, change: Change, *sides: SearchMeasurement) -> float:
+    """What a query may lose or gain: all of a usual score, where a high one counts the more."""
+    score, levels = find_score(name), []
+    for terms in (side.scores[name].terms for side in sides):
+        if score.share and terms is not None and np.nansum(terms):
+            levels.append(float(np.nansum(terms**2) / np.nansum(terms)))
+    return max(levels, default=largest_change(score, change))

@@ -1,0 +1,285 @@
+"""Baselines and verdicts for search batches.
+
+A search baseline keeps a sample of its queries, for the detectors of drift, movement and collapse,
+and each query's ndcg@10. It keeps no corpus. A batch of the same queries is compared query by
+query, which shows far smaller falls; any other batch is compared as a second sample.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedgauge.batch import Batch
+from embedgauge.batch.labels import Label, Labels, as_text
+from embedgauge.batch.search import NONE, SearchBatch
+from embedgauge.engine.compute import Compute
+from embedgauge.errors import InvalidInputError, StorageError
+from embedgauge.scores.measurement import Measurement, Request
+from embedgauge.scores.search import measure_search
+from embedgauge.scores.table import Metric
+from embedgauge.verdict.baseline import Baseline
+from embedgauge.verdict.build import make_baseline
+from embedgauge.verdict.judge import judge
+from embedgauge.verdict.quality import Quality, describe
+from embedgauge.verdict.sensitivity import ErrorRate, Sensitivity, critical_z
+from embedgauge.verdict.strata import Floats, Integers
+from embedgauge.wire.options import Options
+from embedgauge.wire.reply import BatchShape, Notice
+from embedgauge.wire.verdict import BaselineInfo, Evidence, Verdict
+
+SCORE = "ndcg@10"
+
+WIDEST_BAND = 0.15
+_FEWEST_DRAWS = 20
+_FEW_DRAWS = 100
+# With fewer of its queries in the baseline, a fault in the others would go unseen.
+_PAIRED_SHARE = 0.9
+# Keeps a paired band open where no query changed: as if one had, by this much.
+_LEAST_CHANGE = 0.1
+# A corpus this many times larger lowers the score by itself, and one as much smaller raises it.
+_CORPUS_FACTOR = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """The queries that have a score. These names are in stored baselines."""
+
+    metric: str
+    documents: int
+    # A hash of each query's id and judgements.
+    keys: NDArray[np.uint64]
+    terms: Floats
+    draws: Integers
+
+    @classmethod
+    def of(cls, batch: SearchBatch, measured: Measurement, metric: str) -> "Scored":
+        terms = measured.scores[SCORE].terms
+        terms = np.full(batch.rows, np.nan) if terms is None else terms[:, 0]
+        rows = np.flatnonzero(~np.isnan(terms))
+        draws = measured.draws.codes[rows] if measured.draws else rows
+        return cls(metric, batch.documents, _keys(batch, rows), terms[rows], draws)
+
+    @property
+    def count(self) -> int:
+        """Of independent queries."""
+        return int(np.count_nonzero(np.bincount(self.draws)))
+
+    @property
+    def even_count(self) -> float:
+        """How many draws of equal size would weigh as these do."""
+        return len(self.draws) ** 2 / float(np.square(np.bincount(self.draws)).sum())
+
+
+def build_search_baseline(
+    batch: SearchBatch, options: Options, compute: Compute
+) -> tuple[BaselineInfo, bytes]:
+    """What to tell the user, and what to store."""
+    measured = _measure(batch, options, compute)
+    if "collapsed" in measured.warnings:
+        raise InvalidInputError(
+            "nearly all queries or documents have the same vector, and a collapsed encoder cannot "
+            "be a baseline; send the vectors of a healthy one"
+        )
+    scored = Scored.of(batch, measured, options.metric)
+    info, baseline = make_baseline(_queries(batch), options, replace(compute, progress=None))
+    # What the queries lack as a batch of their own is no shortcoming of a search.
+    found = {
+        each.code: each.message for each in info.warnings if each.code != "cannot_judge_quality"
+    }
+    found = batch.warnings | found | _shortcomings(scored)
+    described = {
+        "search": True,
+        "batch": BatchShape.of(batch),
+        "warnings": [Notice(code=code, message=message) for code, message in found.items()],
+    }
+    return info.model_copy(update=described), replace(baseline, search=vars(scored)).encode()
+
+
+def judge_search(
+    batch: SearchBatch,
+    measured: Measurement,
+    baseline: Baseline,
+    options: Options,
+    sensitivity: Sensitivity,
+    compute: Compute,
+) -> Verdict:
+    """`measured` is the request's own. The corpus is searched again only if that lacks SCORE."""
+    judged = bool(batch.positives.any())
+    if not judged:
+        quality = Quality.unknown("the batch has no judgements", "send qrels with the queries")
+    elif baseline.search is None:
+        quality = Quality.unknown(
+            "the batch is a search and its baseline is not",
+            "set a search as the baseline, or give searches a dataset name of their own",
+        )
+    elif (stored := baseline.prepared(read_scored)).metric != options.metric:
+        quality = Quality.unknown(
+            f"the batch is ranked by {options.metric} and its baseline by {stored.metric}",
+            f"send it with metric={stored.metric}, or set a new baseline",
+        )
+    else:
+        scores = measured
+        rescaled = options.normalize != baseline.normalize and options.metric != "cosine"
+        if SCORE not in measured.scores or rescaled:
+            as_baseline = options.model_copy(update={"normalize": baseline.normalize})
+            scores = _measure(batch, as_baseline, compute)
+        scored = Scored.of(batch, scores, options.metric)
+        quality = weigh(scored, stored, baseline.sensitivity(sensitivity))
+    collapsed = "collapsed" in measured.warnings
+    verdict = judge(
+        _queries(batch), baseline, collapsed, sensitivity, compute, measured.draws, quality
+    )
+    return verdict.model_copy(update={"labelled": judged})
+
+
+def read_scored(baseline: Baseline) -> Scored:
+    try:
+        stored = Scored(**baseline.search or {})
+        arrays = stored.keys, stored.terms, stored.draws
+        sound = (
+            stored.metric in get_args(Metric)
+            and stored.documents > 0
+            and [array.dtype.str[1:] for array in arrays] == ["u8", "f8", "i8"]
+            and all(array.shape == (len(stored.keys),) for array in arrays)
+            and ((stored.terms >= 0) & (stored.terms <= 1 + 1e-9)).all()
+            and ((stored.draws >= 0) & (stored.draws < 1 << 27)).all()
+        )
+    except (AttributeError, TypeError):
+        sound = False
+    if not sound:
+        raise StorageError("the stored search baseline is damaged; set it again")
+    return stored
+
+
+def weigh(batch: Scored, baseline: Scored, sensitivity: Sensitivity) -> Quality:
+    """Whether the batch's queries score lower than the baseline's."""
+    for name, side, remedy in (
+        ("baseline", baseline, "set one with"),
+        ("batch", batch, "send"),
+    ):
+        if side.count < _FEWEST_DRAWS:
+            return Quality.unknown(
+                f"the {name} is too small, with {side.count} independent judged queries",
+                f"{remedy} at least {_FEWEST_DRAWS}, and hundreds to see small faults",
+            )
+    _, rows, partners = np.intersect1d(batch.keys, baseline.keys, return_indices=True)
+    if len(rows) >= _PAIRED_SHARE * len(batch.keys):
+        evidence = _paired(
+            batch.terms[rows], baseline.terms[partners], batch.draws[rows], sensitivity
+        )
+        judged, detail = len(rows), f"{describe(evidence)}, on the baseline's own queries"
+    else:
+        evidence = _unpaired(batch, baseline, sensitivity)
+        judged, detail = len(batch.keys), describe(evidence)
+
+    fall, growth = evidence.expected - evidence.observed, batch.documents / baseline.documents
+    worse = evidence.observed < evidence.low and fall > sensitivity.smallest_drop
+    if growth > _CORPUS_FACTOR if worse else growth < 1 / _CORPUS_FACTOR:
+        quality = Quality.unknown(
+            f"the corpus went from {baseline.documents:,} to {batch.documents:,} documents, which "
+            f"by itself {'lowers' if worse else 'raises'} the score",
+            "set a new baseline on a corpus of this size",
+        )
+    elif worse:
+        quality = Quality("degraded", "Worse than the baseline", detail)
+    elif evidence.expected - evidence.low > WIDEST_BAND + sensitivity.smallest_drop:
+        quality = Quality.unknown(
+            "the batch or its baseline is too small to show even a large fall",
+            "send more queries, or the baseline's own",
+        )
+    else:
+        standing = "Better than" if evidence.observed > evidence.high else "In line with"
+        quality = Quality("ok", f"{standing} the baseline", detail)
+    return replace(quality, evidence=[evidence], judged_rows=judged)
+
+
+def _paired(terms: Floats, before: Floats, draws: Integers, sensitivity: Sensitivity) -> Evidence:
+    """Were each draw as likely to gain as to lose, z would have tails no wider than a normal's."""
+    changes = np.bincount(draws, terms - before)
+    error = math.hypot(float(np.linalg.norm(changes)), _LEAST_CHANGE) / len(terms)
+    observed, expected = float(terms.mean()), float(before.mean())
+    reach = critical_z(sensitivity.false_alarm_rate) * error
+    return Evidence(
+        score=SCORE,
+        observed=observed,
+        expected=expected,
+        low=max(expected - reach, 0),
+        high=min(expected + reach, 1),
+        z=(observed - expected) / error,
+        # The same queries bring the same luck each time.
+        baseline_error=1,
+        tolerated_z=-sensitivity.smallest_drop / error,
+    )
+
+
+def _unpaired(batch: Scored, baseline: Scored, sensitivity: Sensitivity) -> Evidence:
+    # Pooled, as a permutation test would have it, and with one miss more, in case there is none.
+    misses = np.concatenate([1 - batch.terms, 1 - baseline.terms, [1]])
+    dispersion = max(float(misses.var() / misses.mean()), 1 / len(misses))
+    observed, expected = (min(float(side.terms.mean()), 1) for side in (batch, baseline))
+    rate = ErrorRate(1 - expected, dispersion / batch.even_count, dispersion / baseline.even_count)
+    fewest, most = rate.band(sensitivity.false_alarm_rate)
+    return Evidence(
+        score=SCORE,
+        observed=observed,
+        expected=expected,
+        low=1 - most,
+        high=1 - fewest,
+        z=rate.z(1 - observed),
+        baseline_error=rate.baseline_error,
+        tolerated_z=min(rate.z(1 - expected + sensitivity.smallest_drop), 0),
+    )
+
+
+def _shortcomings(scored: Scored) -> dict[str, str]:
+    if not scored.count:
+        return {
+            "cannot_judge_quality": "the baseline has no judgements, so it can show drift, a move "
+            "or a collapse, but not a fall in quality"
+        }
+    found = {}
+    if scored.count < _FEW_DRAWS:
+        found["small_baseline"] = (
+            f"only {scored.count} independent queries are judged, so verdicts on other queries "
+            "will mostly be inconclusive; send several hundred"
+        )
+    # Ten documents picked at random would hold a relevant one about this often.
+    if scored.terms.mean() < max(0.02, min(10 / scored.documents, 0.1)):
+        found["near_chance"] = (
+            f"the baseline's {SCORE} is {scored.terms.mean():.3f}, so a broken encoder would pass; "
+            "check its vectors, and that the ids are on the right rows"
+        )
+    return found
+
+
+def _measure(batch: SearchBatch, options: Options, compute: Compute) -> Measurement:
+    return measure_search(
+        batch, Request((SCORE,), options.params, anchors=options.anchors), compute
+    )
+
+
+def _queries(batch: SearchBatch) -> Batch:
+    groups = None
+    if (codes := batch.query_groups) is not None:
+        groups = Labels.of(np.where(codes == NONE, -1 - np.arange(batch.rows), codes).tolist())
+    return Batch(batch.queries[:, None], None, batch.query_ids, groups)
+
+
+def _keys(batch: SearchBatch, rows: Integers) -> NDArray[np.uint64]:
+    """Equal for a query with the same id and the same judgements, in any order of the corpus."""
+    judged = batch.judgements
+    documents, position = np.unique(judged.documents, return_inverse=True)
+    graded = _hashes([*map(batch.document_id, documents.tolist())])[position]
+    graded *= (2 * judged.grades + 1).astype(np.uint64)
+    topics = np.diff(np.concatenate([np.zeros(1, np.uint64), graded.cumsum()])[judged.starts])
+    keys: NDArray[np.uint64] = _hashes([*map(batch.query_id, rows.tolist())])
+    return keys + topics[judged.topics[rows]]
+
+
+def _hashes(ids: list[Label]) -> NDArray[np.uint64]:
+    digests = (hashlib.blake2b(as_text(each).encode(), digest_size=8).digest() for each in ids)
+    return np.frombuffer(b"".join(digests), "<u8")
