@@ -57,9 +57,9 @@ def test_the_same_passing_rows_sent_again_are_not_more_evidence():
     assert not alarms([verdict(-9)] * 2 + [verdict(-3)] * 5)[-1]
 
 
-def test_only_a_batch_that_tested_a_score_can_end_its_alarm():
-    others = [verdict(0, status="inconclusive"), verdict(0, score="other")]
-    assert alarms([verdict(-9)] * 2 + others * 9)[-1]
+def test_only_conclusive_verdicts_end_an_alarm_even_if_another_score_decides_them():
+    assert alarms([verdict(-9)] * 2 + [verdict(0, status="inconclusive")] * 9)[-1]
+    assert not alarms([verdict(-9)] * 2 + [verdict(0, score="other")] * 4)[-1]
 
 
 def test_a_score_that_decides_nothing_raises_nothing():

@@ -42,12 +42,13 @@ Alarm = dict[str, Cusum]
 
 
 def gather(alarm: Alarm, verdict: Verdict) -> Alarm:
-    """`alarm` after one more batch. Scores that the batch did not test stay as they were."""
+    """`alarm` after one more batch."""
     if not is_evidence(verdict):
         return alarm
     degraded = verdict.status == "degraded"
-    status = alarm.get("status", Cusum()).add(_STATUS_STEP if degraded else -_STATUS_STEP)
-    after = alarm | {"status": status}
+    # A score may stop deciding, and must not then hold its alarm for ever.
+    after = {name: cusum.add(-_LEAST_ALLOWANCE) for name, cusum in alarm.items()}
+    after["status"] = alarm.get("status", Cusum()).add(_STATUS_STEP if degraded else -_STATUS_STEP)
     for evidence in verdict.evidence:
         if evidence.baseline_error is None:
             continue
