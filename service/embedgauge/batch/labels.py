@@ -149,7 +149,7 @@ def _read_cells(field: str, column: Any, rows: int, blank: Collection[str]) -> l
 
 
 def _listed(field: str, column: Any, rows: int) -> list[Any]:
-    shape = getattr(column, "shape", ())
+    shape: Sequence[int] = getattr(column, "shape", ())
     if len(shape) == 2 and hasattr(column, "columns"):
         column = column.to_numpy()
     methods = [name for name in ("tolist", "to_list", "to_pylist") if hasattr(column, name)]

@@ -20,7 +20,7 @@ VectorEncoding = Literal["float32", "float16", "bfloat16", "bits"]
 _SAMPLED_ROWS = 64
 _CHUNK_VALUES = 1 << 18
 BFLOAT16 = np.dtype("V2")
-_STORED_AS = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
+_STORED_AS: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
 _SHAPES = {2: "(rows, dimensions)", 3: "(rows, partitions, dimensions)"}
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, zip_longest
 from operator import mul
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import simdjson
@@ -61,7 +61,7 @@ class JsonBody(Mapping[str, Any]):
         return len(self._members)
 
     def _read_table(self, name: str, value: Any) -> Any:
-        text = value.mini if isinstance(value, _PROXY) else json.dumps(value).encode()
+        text = _as_json(value)
         entries = text.count(b",") + 1
         triples = isinstance(value, _ARRAY) and entries == 3 * len(value)
         check_field_shape(name, [len(value), 3] if triples else [entries], self._limits, text=True)
@@ -100,10 +100,15 @@ class JsonBody(Mapping[str, Any]):
         others = [value for name, value in proxies.items() if name not in arrays]
         left = self._containers - 1 - sum(arrays.values())
         if left != len(others) and left != sum(
-            count_containers(value.mini, self._limits) for value in others
+            count_containers(_as_json(value), self._limits) for value in others
         ):
             return set()
         return set(arrays)
+
+
+def _as_json(value: Any) -> bytes:
+    # pysimdjson's stubs call `mini` text.
+    return cast(bytes, value.mini) if isinstance(value, _PROXY) else json.dumps(value).encode()
 
 
 def _as_list(array: Any) -> Any:
