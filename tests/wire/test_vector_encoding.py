@@ -93,7 +93,7 @@ def test_bits_read_as_float32_are_pointed_out_even_where_they_hold_nan():
         ([bytes(3)], "float16", InvalidInputError, "row 0 holds bytes"),
         (np.ones((2, 3), "u1"), "bfloat16", InvalidInputError, "rows of 3 bytes"),
         (np.array([[1, 256]]), "bits", InvalidInputError, "not bytes"),
-        ([bytes(2), bytes(4)], "bits", InvalidInputError, "row 1 has 32 values but row 0 has 16"),
+        ([bytes(2), bytes(4)], "bits", InvalidInputError, "row 1 has 4 values but row 0 has 2"),
         (np.array([[0], [0x7E00]], "u2"), "float16", NonFiniteError, "row 1 holds NaN"),
         (np.ones((1, 2049), "u1"), "bits", TooLargeError, "16,392 dimensions"),
     ],

@@ -20,7 +20,12 @@ VectorEncoding = Literal["float32", "float16", "bfloat16", "bits"]
 _SAMPLED_ROWS = 64
 _CHUNK_VALUES = 1 << 18
 BFLOAT16 = np.dtype("V2")
-_STORED_AS: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
+_STORED_AS: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": BFLOAT16,
+    "bits": np.dtype("u1"),
+}
 _SHAPES = {2: "(rows, dimensions)", 3: "(rows, partitions, dimensions)"}
 
 
@@ -77,10 +82,13 @@ def read_vectors(
 
 
 def decode_vector(place: str, data: str | bytes, encoding: VectorEncoding) -> NDArray[Any]:
-    """The numbers in one vector's base64 or raw bytes, which are little-endian."""
+    """The numbers in one vector's base64 or raw bytes, which are little-endian.
+
+    Bits stay packed, for `read_vectors` to measure before they grow.
+    """
     try:
         raw = base64.b64decode(data, validate=True) if isinstance(data, str) else data
-        return _from_bytes(np.frombuffer(raw, np.uint8), encoding)
+        return widen_bfloat16(np.frombuffer(raw, _STORED_AS[encoding]))
     except ValueError:
         found = "text that is not base64" if isinstance(data, str) else "bytes that are not a row"
         raise InvalidInputError(
@@ -152,7 +160,7 @@ def _unwrap(source: Any) -> Any:
 def _from_bytes(data: NDArray[Any], encoding: VectorEncoding) -> NDArray[Any]:
     if encoding == "bits":
         # Through int16, since a negative float has no defined value as a byte.
-        return np.unpackbits(data.astype(np.int16).astype(np.uint8), axis=-1).view(bool)
+        return np.unpackbits(data.astype(np.int16).astype(np.uint8), axis=-1)
     data = np.ascontiguousarray(data, data.dtype.newbyteorder("<"))
     return widen_bfloat16(data.view(_STORED_AS[encoding]))
 
@@ -251,8 +259,6 @@ def _stack_rows(
     if encoded:
         shape = (*shape, len(decode_vector(f"{field} row 0", first, encoding)))
     check_shape(field, shape, axes, limits)
-    if encoded and encoding == "bits":
-        limits.check_bits(field, math.prod(shape[:-1]), shape[-1])
 
     # Every row is measured first: a long row 0 before many short ones must not size the array.
     measured = []
