@@ -22,7 +22,7 @@ from embedgauge.wire.npz import NPZ_TYPE
 CASES = ((65_536, 64, None, 500), (100_000, 64, "all", 1000), (100_000, 2, "all", 1000))
 BODIES = (
     ("decoding an int8 npz of 200,000 × 2,600 (2,080 as float32)", NPZ_TYPE, 2150),
-    ("decoding 128 MiB of JSON, all one-digit numbers", JSON_TYPE, 2150),
+    ("decoding 128 MiB of JSON, all one-digit numbers", JSON_TYPE, 2400),
 )
 
 

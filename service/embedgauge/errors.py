@@ -135,3 +135,14 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, suggesting the nearest that is."""
     nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0)
     return f"unknown {what} {quote(name)}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+
+
+def install_advice(error: ModuleNotFoundError) -> str:
+    """What to install, where only embedgauge-client is, or an extra is missing."""
+    module = (error.name or "").partition(".")[0]
+    if extra := {"pyarrow": "arrow", "h5py": "hdf5"}.get(module):
+        return f"this format needs the extra `{extra}`: pip install {module}"
+    return (
+        f"working in this process needs {module}, which comes with the whole embedgauge package; "
+        "install that, or send the work to a service with --url or Client"
+    )
