@@ -2,6 +2,8 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import torch
 from embedgauge.encoders import graph
 from embedgauge.encoders.repository import MAX_LOADED, ModelRepository
 from embedgauge.errors import ConfigError, InvalidInputError
-from tests.support.models import MODELS, STATES, tabular_model, text_model, toml
+from tests.support.models import MODELS, STATES, save_graph, tabular_model, text_model, toml
 
 TEXT = {"kind": "text", "max_length": 8, "pooling": "mean"}
 TABLE = {"kind": "tabular", "columns": ["a", "b"]}
@@ -107,20 +109,37 @@ def test_a_manifest_saved_on_windows_is_read(repository, tmp_path):
     assert repository.describe("good").max_length == 8
 
 
-@pytest.mark.parametrize("linked", [False, True])
-def test_tensors_in_a_second_file_are_loaded(repository, tmp_path, linked):
-    text_model(tmp_path / "large", external_data="model.data")
-    path = tmp_path / "large" / "model.onnx"
-    onnx.save(
-        onnx.load(path), path, save_as_external_data=True, location="model.data", size_threshold=0
-    )
-    # As in the Hub's shared store, where each blob has a folder of its own.
-    for file in [path, path.with_suffix(".data")] if linked else []:
-        blob = tmp_path / "blobs" / file.suffix[1:] / "0123"
-        blob.parent.mkdir(parents=True)
-        file.symlink_to(file.rename(blob))
-    large, good = (repository.embed(name, ["a b"]).batch.vectors for name in ("large", "good"))
-    assert np.array_equal(large, good)
+@pytest.mark.parametrize("store", ["plain", "linked", "read-only"])
+@pytest.mark.parametrize("names", ["table", ["table", "more/zero"]])
+def test_tensors_in_other_files_are_loaded_once(
+    repository, tmp_path, monkeypatch, sessions, store, names
+):
+    folder, several = tmp_path / "large", names != "table"
+    text_model(folder, external_data=names)
+    (folder / "more").mkdir()
+    nodes = [
+        onnx.helper.make_node("Gather", ["table", "input_ids"], ["rows"]),
+        onnx.helper.make_node("Add", ["rows", "zero"], ["states"]),
+    ]
+    path, inputs = folder / "model.onnx", {"input_ids": onnx.TensorProto.INT64}
+    save_graph(path, nodes, inputs, ["states"], table=STATES, zero=STATES[0] * 0)
+    model = onnx.load(path)
+    for tensor, name in zip(model.graph.initializer, names if several else [names], strict=False):
+        onnx.external_data_helper.set_external_data(tensor, name)
+    onnx.save(model, path)
+    if store != "plain":  # as in the Hub's shared store, where each blob has a folder of its own
+        for number, file in enumerate([file for file in folder.rglob("*") if file.is_file()]):
+            (tmp_path / "blobs" / str(number)).mkdir(parents=True)
+            file.symlink_to(file.rename(tmp_path / "blobs" / str(number) / "blob"))
+    if store == "read-only":  # which permissions cannot make it for root
+        monkeypatch.setattr(os, "access", lambda *_: False)
+        monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=OSError))
+    files = set(tmp_path.rglob("*"))
+
+    made = [repository.embed(name, ["a b"]).batch.vectors for name in ("good", "large", "large")]
+    assert np.array_equal(made[0], made[1])
+    assert len(sessions) == 2
+    assert set(tmp_path.rglob("*")) == files
 
 
 def test_only_a_configured_name_can_be_asked_for(tmp_path):

@@ -1,9 +1,11 @@
 """A model's files, fetched and loaded into onnxruntime."""
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -42,9 +44,8 @@ def blame(path: Path, key: str) -> Iterator[None]:
         raise ConfigError(f"{path}: {key}: {cause}") from None
 
 
-def fetch(path: Path, manifest: Manifest, key: str) -> Path:
+def fetch(path: Path, manifest: Manifest, key: str, name: str) -> Path:
     """The file that a manifest's key names: beside the manifest, or from Hugging Face."""
-    name = manifest.files[key]
     if not manifest.repository:
         return path.parent / name
     with blame(path, f"{key}: cannot fetch {name} from {manifest.repository}"):
@@ -63,14 +64,11 @@ class Graph:
 
     def __init__(self, path: Path, manifest: Manifest, device: str, threads: int) -> None:
         self._path = path
-        weights = fetch(path, manifest, "weights")
-        data = fetch(path, manifest, "external_data") if manifest.external_data else None
-        with blame(path, "weights"), _session_options(threads, weights, data) as options:
-            self._session = onnxruntime.InferenceSession(
-                weights,
-                options,
-                choose_providers(device, onnxruntime.get_available_providers()),
-            )
+        weights = fetch(path, manifest, "weights", manifest.weights)
+        data = [fetch(path, manifest, "external_data", name) for name in manifest.external_data]
+        providers = choose_providers(device, onnxruntime.get_available_providers())
+        with blame(path, "weights"), _side_by_side(weights, data) as file:
+            self._session = onnxruntime.InferenceSession(file, _session_options(threads), providers)
         # Else a GPU failure would be rerun on the CPU under the GPU's name.
         self._session.disable_fallback()
         self.provider: str = self._session.get_providers()[0]
@@ -113,18 +111,34 @@ def _empty_cache(node: Any, rows: int) -> NDArray[Any]:
 
 
 @contextmanager
-def _session_options(threads: int, weights: Path, data: Path | None) -> Iterator[Any]:
-    """Valid within the block, which keeps `data` mapped."""
+def _side_by_side(weights: Path, data: list[Path]) -> Iterator[Path]:
+    """The weights, in a folder that really holds their external data.
+
+    The Hub's cache links each file to a folder of its own, and onnxruntime follows no such link.
+    """
+    homes = {weights.parent.resolve(), weights.resolve().parent}
+    files = {Path(os.path.relpath(file, weights.parent)): file.resolve() for file in data}
+    astray = [file for file in files.values() if homes.isdisjoint(file.parents)]
+    if not astray or any(".." in name.parts for name in files):
+        yield weights
+        return
+    # Hard links cost nothing, but need a folder on the same disk.
+    near = astray[0].parent if os.access(astray[0].parent, os.W_OK) else None
+    with TemporaryDirectory(prefix=".embedgauge-", dir=near, ignore_cleanup_errors=True) as folder:
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                (folder / name).hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, folder / name)
+        yield shutil.copyfile(weights, Path(folder, weights.name))
+
+
+def _session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     # Idle threads would otherwise spin on the cores that the sweep needs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 4  # Failures are raised, and need not be printed as well.
-    # The Hub's cache links each file to a folder of its own, and onnxruntime follows no such link
-    # from 1.24 to 1.31. Releases without this method follow any.
-    lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
-    if data and lend and not data.resolve().is_relative_to(weights.resolve().parent):
-        content = np.memmap(data, mode="r")
-        lend([Path(os.path.relpath(data, weights.parent)).as_posix()], [content], [len(content)])
-    yield options
+    return options

@@ -1,19 +1,29 @@
-"""A model's manifest: where its weights are, and how inputs become vectors."""
+"""A model's manifest: where its weights are, and how inputs become vectors.
 
+It is strict TOML, as the probes file is: every fault is reported with its file and key.
+"""
+
+import tomllib
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from embedgauge.encoders.config import Table, check_table, read_toml
-from embedgauge.errors import ConfigError, quote
+from embedgauge.errors import ConfigError, quote, unknown_name
 
 MANIFEST_NAME = "model.toml"
 
 Text = Annotated[str, Field(min_length=1)]
 Pooling = Literal["mean", "cls", "last", "max", "none"]
 Role = Literal["query", "document"]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+T = TypeVar("T", bound=Table)
 
 
 class Prefixes(Table):
@@ -39,9 +49,14 @@ class _Common(Table):
     revision: Text | None = None
     weights: Text = "model.onnx"
     # Where a model past ONNX's 2 GB limit keeps its tensors.
-    external_data: Text | None = None
+    external_data: list[Text] = []
     output: Text | None = None
     normalize: bool = False
+
+    @field_validator("external_data", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
     @model_validator(mode="after")
     def _revision_is_stated(self) -> Self:
@@ -52,10 +67,10 @@ class _Common(Table):
         return self
 
     @property
-    def files(self) -> dict[str, str]:
-        """From each key that names a file to that file."""
-        names = self.model_dump(include={"weights", "external_data", "tokenizer"})
-        return {key: name for key, name in names.items() if name}
+    def files(self) -> list[tuple[str, str]]:
+        """Each file, after the key that names it."""
+        single = self.model_dump(include={"weights", "tokenizer"})
+        return [*single.items(), *(("external_data", name) for name in self.external_data)]
 
 
 class TextManifest(_Common, Prefixes):
@@ -101,7 +116,30 @@ def read_manifest(path: Path) -> Manifest:
         case _:
             raise ConfigError(f"{path}: kind: should be 'text' or 'tabular'")
     if not manifest.repository:
-        for key, name in manifest.files.items():
+        for key, name in manifest.files:
             if not (path.parent / name).is_file():
                 raise ConfigError(f"{path}: {key}: there is no file {quote(name, 200)}")
     return manifest
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: not UTF-8 TOML: {error}") from None
+
+
+def check_table(kind: type[T], values: dict[str, Any], place: str | Path) -> T:
+    """`place` starts any error, which never shows a value: it could be a misplaced secret."""
+    for key in values:
+        if key not in kind.model_fields:
+            raise ConfigError(f"{place}: {unknown_name('key', key, kind.model_fields)}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = "is required" if first["type"] == "missing" else reason
+        raise ConfigError(": ".join(map(str, [place, *first["loc"][:1], reason]))) from None

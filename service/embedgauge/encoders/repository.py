@@ -162,9 +162,13 @@ def _build(path: Path, manifest: Manifest, device: str) -> _Encoder:
 
 def _stamps(path: Path, manifest: Manifest) -> list[tuple[int, int, int]]:
     """What changes when local files are replaced, so that no worker keeps the old weights."""
-    names = () if manifest.repository else manifest.files.values()
-    stats = [(path.parent / name).stat() for name in names]
-    return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
+    stamps = []
+    for key, name in [] if manifest.repository else manifest.files:
+        stat = (path.parent / name).stat()
+        # Loading may hard-link external data, which itself moves the ctime.
+        changed = stat.st_mtime_ns if key == "external_data" else stat.st_ctime_ns
+        stamps.append((stat.st_ino, stat.st_size, changed))
+    return stamps
 
 
 def _scale_to_unit_length(vectors: NDArray[np.float32]) -> None:

@@ -25,7 +25,7 @@ class TextEncoder:
         self.provider = graph.provider
         self._graph = graph
         self._manifest = manifest
-        file = fetch(path, manifest, "tokenizer")
+        file = fetch(path, manifest, "tokenizer", manifest.tokenizer)
         with blame(path, "tokenizer"):
             self._encode = _load_tokenizer(file, threads)
         prefixes = [manifest.prefix_of(role) for role in (None, "query", "document")]

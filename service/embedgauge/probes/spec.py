@@ -8,8 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, HttpUrl, JsonValue, SecretStr, model_validator
 
-from embedgauge.encoders.config import Table, check_table, read_toml
-from embedgauge.encoders.manifest import Prefixes
+from embedgauge.encoders.manifest import Prefixes, Table, check_table, read_toml
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import ConfigError, InvalidInputError, quote, unknown_name
 from embedgauge.files.layout import ColumnSpec
