@@ -7,6 +7,7 @@ import torch
 from benchmarks.batches import THREE_LOSSES, unit_vectors
 from benchmarks.timing import Table, ratio
 from embedgauge.batch import make_batch
+from embedgauge.engine.compute import Compute
 from embedgauge.engine.devices import exact_products, resolve_devices
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
@@ -39,7 +40,7 @@ def run(table: Table, device: str, rows: int) -> None:
     batch, unit = make_batch(vectors, labels), bare_product(vectors, device)
     for name, (scores, target) in PANELS.items():
         figure = ratio(
-            lambda scores=scores: measure(batch, Request(scores), device), unit, rounds=3
+            lambda scores=scores: measure(batch, Request(scores), Compute(device)), unit, rounds=3
         )
         table.add(f"N = {rows:,}: {name} / bare product", figure, at_most=target)
 

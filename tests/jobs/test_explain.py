@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from embedgauge.evaluate import explain as limits
 from sklearn.datasets import load_digits
 
 import embedgauge
+from embedgauge.jobs import explain as limits
 
 
 def explain(*arguments, **options):

@@ -1,6 +1,8 @@
 """The accuracy promise, on every device. Needs only torch, numpy and pytest."""
 
 import json
+import pickle
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +11,8 @@ import pytest
 import torch
 
 from embedgauge.batch import make_batch
-from embedgauge.scores.measure import measure, sweep_share
+from embedgauge.engine.compute import Compute
+from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.selfcheck import self_check
 from embedgauge.scores.table import LABELLED_PANEL, SCORES, Params
@@ -84,17 +87,20 @@ def draw_params(random):
 
 
 @cache
-def brackets(batch, params):
+def brackets(batch, params, anchors=None):
     """Each score's least and greatest value, given distances that float32 cannot tell apart."""
-    return [reference.all_scores(batch, params, favour) for favour in (-1e-6, 1e-6)]
+    return [reference.all_scores(batch, params, favour, anchors) for favour in (-1e-6, 1e-6)]
 
 
-def check(batch, params, measurement):
-    low, high = brackets(batch, params)
+def check(batch, params, measurement, anchors=None):
+    low, high = brackets(batch, params, anchors)
+    doubted = measurement.warnings.get("ill_conditioned", "").replace(",", "").split()
     for name, found in measurement.scores.items():
         if low[name] is None:
             assert (found.value, bool(found.reason)) == (None, True), name
-        elif name not in measurement.warnings.get("ill_conditioned", ""):
+        elif name in doubted:
+            assert reference.may_be_ill_conditioned(name, low[name], batch, params), (name, params)
+        else:
             slack = 1e-5 * (1 + abs(low[name]))
             assert low[name] - slack <= found.value <= high[name] + slack, (name, params)
 
@@ -105,7 +111,7 @@ def test_published_losses(case, device):
     batch = make_batch(
         fields.pop("embeddings", None) or fields.pop("features"), fields.pop("labels")
     )
-    found = measure(batch, Request(tuple(case["expected"]), Params(**fields)), device)
+    found = measure(batch, Request(tuple(case["expected"]), Params(**fields)), Compute(device))
     for name, expected in case["expected"].items():
         close = expected and pytest.approx(expected, rel=1e-8, abs=1e-9)
         assert found.scores[name].value == close
@@ -119,7 +125,33 @@ def test_random_batches_across_tile_edges(kind, device, shrink):
         sizes = random.integers(1, 40), random.choice([1, 1, 2, 5]), random.choice([1, 3, 24])
         batch, params = draw_batch(random, kind, *sizes, random.integers(1, 7)), draw_params(random)
         shrink(int(random.integers(3, 24)), int(random.integers(3, 40)))
-        check(batch, params, measure(batch, Request((ALL, TRIANGLE)[seed % 2], params), device))
+        check(
+            batch,
+            params,
+            measure(batch, Request((ALL, TRIANGLE)[seed % 2], params), Compute(device)),
+        )
+
+
+def roughen(random, batch):
+    """The same rows, perhaps with labels missing, and perhaps in groups that may span classes."""
+    labels, rows = batch.labels.per_row(), batch.rows
+    for row in np.flatnonzero(random.random(rows - 1) < random.choice([0, 0.3])):
+        labels[row] = None
+    some = random.integers(0, random.choice([2, 1 + rows // 3]), rows)
+    groups = (None, some, some, batch.labels.codes * 2 + some % 2)[random.integers(4)]
+    return make_batch(batch.vectors, labels, groups=groups)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_missing_labels_groups_and_drawn_anchors(kind, device, shrink):
+    for seed in range(6):
+        random = np.random.default_rng([1, seed, *kind.encode()])
+        sizes = random.integers(1, 50), random.choice([1, 1, 3]), random.choice([1, 3, 24])
+        batch = roughen(random, draw_batch(random, kind, *sizes, random.integers(1, 7)))
+        params, anchors = draw_params(random), (None, int(random.integers(1, 30)))[seed % 3 > 0]
+        shrink(int(random.integers(3, 24)), int(random.integers(3, 40)), held_whole=seed < 3)
+        request = Request((ALL, TRIANGLE)[seed % 2], params, anchors=anchors)
+        check(batch, params, measure(batch, request, Compute(device)), anchors)
 
 
 @cache
@@ -130,14 +162,14 @@ def large_batch(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("names", [ALL, TRIANGLE], ids=["whole rows", "triangle"])
 def test_hard_input_at_full_size(kind, names, device):
-    found = measure(large_batch(kind), Request(names), device)
+    found = measure(large_batch(kind), Request(names), Compute(device))
     check(large_batch(kind), Params(), found)
     assert "ill_conditioned" not in found.warnings
 
 
 @pytest.mark.parametrize("kind", ["collapsed", "duplicated", "int8", "signs"])
 def test_equal_distances_rank_the_negative_first(kind, device):
-    found = measure(large_batch(kind), Request(ALL), device).scores
+    found = measure(large_batch(kind), Request(ALL), Compute(device)).scores
     pessimistic = brackets(large_batch(kind), Params())[0]
     for name in ("precision_at_1", "recall_at_10", "r_precision", "mean_reciprocal_rank"):
         assert found[name].value == pytest.approx(pessimistic[name], abs=1e-9)
@@ -145,43 +177,63 @@ def test_equal_distances_rank_the_negative_first(kind, device):
 
 def test_cancellation_beyond_float64_is_reported(device):
     vectors = [[3e12, 0], [3e12, 1], [3e12, 2], [-3e12, 0], [-3e12, 1], [-3e12, 2]]
-    found = measure(make_batch(vectors, [0, 1, 2, 3, 4, 5]), Request(LABELLED_PANEL), device)
+    batch = make_batch(vectors, [0, 1, 2, 3, 4, 5])
+    found = measure(batch, Request(LABELLED_PANEL), Compute(device))
+    check(batch, Params(), found)
     assert "batch_hard_triplet_loss" in found.warnings["ill_conditioned"]
 
 
+@dataclass(frozen=True)
+class Splitting(Compute):
+    count: int = 1
+
+    def count_shares(self, pairs):
+        return self.count
+
+    def run_shares(self, work, count):
+        return pickle.loads(
+            pickle.dumps(super().run_shares(pickle.loads(pickle.dumps(work)), count))
+        )
+
+
 @pytest.mark.parametrize("names", [ALL, TRIANGLE], ids=["whole rows", "triangle"])
-@pytest.mark.parametrize("count", [2, 7, 100])
-def test_shares_merge_into_the_whole(names, count, device, shrink):
+@pytest.mark.parametrize(("count", "anchors"), [(2, None), (7, None), (70, None), (3, 11), (9, 2)])
+def test_shares_merge_into_the_whole(names, count, anchors, device, shrink):
     shrink(8, 16)
-    batch, params = draw_batch(np.random.default_rng(1), "unit", 30, 2, 16, 3), Params(k=3)
-    request = Request(names, params, neighbours=True)
-    shares = [sweep_share(batch, request, device, index, count) for index in range(count)]
-    merged = measure(batch, request, device, shares=shares)
-    check(batch, params, merged)
-    whole = measure(batch, request, device)
+    vectors = np.random.default_rng(1).standard_normal((30, 2, 16))
+    batch = make_batch(vectors, [0, 1, 2, 1, None] * 6, groups=np.arange(30) // 2)
+    params = Params(k=3)
+    request = Request(names, params, neighbours=True, anchors=anchors)
+    merged = measure(batch, request, Splitting(device, count=count))
+    check(batch, params, merged, anchors)
+    whole = measure(batch, request, Compute(device))
     assert (merged.neighbours.negative_row == whole.neighbours.negative_row).all()
 
 
 @pytest.mark.parametrize("kind", ["unit", "offset", "duplicated", "tight mixed clusters"])
-def test_other_vectors_can_do_the_querying(kind, device, shrink):
+@pytest.mark.parametrize("anchors", [None, 15])
+def test_other_vectors_can_do_the_querying(kind, anchors, device, shrink):
     shrink(8, 16)
     random = np.random.default_rng(2)
     batch = draw_batch(random, kind, 40, 2, 16, 4)
     queries = (batch.vectors + 0.02 * random.standard_normal((40, 2, 16))).astype(np.float32)
-    x, labels, rows = reference.flatten(batch, Params())
-    expected = reference.ranking_scores(
-        reference.squared_distances(x, queries.reshape(80, 16)), labels, rows
+    x, rows = reference.flatten(batch, Params())
+    d, chosen = (
+        reference.squared_distances(x, queries.reshape(80, 16)),
+        reference.anchors_of(batch, anchors),
     )
-    found = measure(batch, Request(tuple(expected)), device, queries=queries).scores
+    expected = reference.ranking_scores(d, batch.labels.codes[rows], rows, chosen)
+    request = Request(tuple(expected), anchors=anchors)
+    found = measure(batch, request, Compute(device), queries=queries).scores
     assert {name: found[name].value for name in expected} == pytest.approx(expected, abs=1e-9)
 
 
 def test_the_callers_reduced_precision_is_ignored_and_kept(device):
-    exact = measure(large_batch("unit"), Request(TRIANGLE), device).scores
+    exact = measure(large_batch("unit"), Request(TRIANGLE), Compute(device)).scores
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(torch.device(device).type, torch.bfloat16):
-            found = measure(large_batch("unit"), Request(TRIANGLE), device).scores
+            found = measure(large_batch("unit"), Request(TRIANGLE), Compute(device)).scores
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -1,16 +1,22 @@
 """Tile planning, the retry, and what a GPU needs of the tile loop."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from embedgauge.batch import make_batch
-from embedgauge.engine import reducer, sweep, tiles
+from embedgauge.batch.labels import Labels
+from embedgauge.engine import sweep, tiles
+from embedgauge.engine.backends import backend_for
+from embedgauge.engine.compute import Compute
 from embedgauge.engine.devices import resolve_devices
-from embedgauge.engine.order import Kin
-from embedgauge.engine.reductions import Stage
-from embedgauge.engine.threads import run_lanes
+from embedgauge.engine.order import Relation
+from embedgauge.engine.ranks import WholeRows
+from embedgauge.engine.reductions import SweepContext, TileReduction
+from embedgauge.engine.threads import run_threads
 from embedgauge.engine.tiles import TileShape
 from embedgauge.errors import DeviceError, TooLargeError
 from embedgauge.scores import measure as engine
@@ -27,25 +33,27 @@ def random_batch(rows=60, partitions=2, classes=5, scale=1, seed=0):
 
 
 def plan_for(batch, request):
-    return engine._Plan(batch, request, CPU, None)
+    return engine._plans(batch, request, CPU, None)[0]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_triangles_shares_hold_each_pair_once_and_know_its_kinship(seed):
+def test_the_triangles_shares_hold_each_pair_once_and_know_its_relations(seed):
     random = np.random.default_rng(seed)
     rows, partitions, classes, height, width, count = (int(n) for n in random.integers(1, 13, 6))
-    layout = plan_for(random_batch(rows, partitions, classes), Request(())).layout
-    everyone = np.arange(layout.size)
-    kinship = sum(
-        np.not_equal.outer(*[layout.group(kin, everyone)] * 2) for kin in Kin if kin < Kin.STRANGER
+    order = plan_for(random_batch(rows, partitions, classes), Request(())).space.order
+    everyone = np.arange(order.size)
+    relations = sum(
+        np.not_equal.outer(*[order.codes(relation, everyone)] * 2)
+        for relation in Relation
+        if relation < Relation.OTHER_CLASS
     )
-    seen = np.zeros_like(kinship)
+    seen = np.zeros_like(relations)
     for index in range(count):
-        share = tiles.share_of(layout.size, index, count, symmetric=True)
-        for tile in tiles.triangle(layout, TileShape(height, width), share):
+        share = tiles.share_of(order.size, index, count, symmetric=True)
+        for tile in tiles.triangle(order, TileShape(height, width), share):
             seen[tile.rows, tile.columns] += 1
             seen[tile.columns, tile.rows] += tile.mirrored
-            within = kinship[tile.rows, tile.columns]
+            within = relations[tile.rows, tile.columns]
             assert tile.closest <= within.min() <= within.max() <= tile.farthest
     assert (seen == 1).all()
 
@@ -99,17 +107,20 @@ def test_the_tile_loop_stays_on_its_device_and_never_reads_it(dtype, whole_rows,
     """A meta tensor has no values, so any read by the host raises."""
     batch = random_batch(scale=scale)
     batch.vectors[1] = batch.vectors[0]
+    batch = replace(batch, groups=Labels.of([row // 2 for row in range(batch.rows)]))
     plan = plan_for(batch, Request(tuple(SCORES), params, neighbours=True))
-    space, shape, everyone = plan.space, TileShape(40, 50), range(plan.layout.size)
+    space, shape, everyone = plan.space, TileShape(40, 50), range(plan.space.order.size)
     space.device = torch.device("meta")
-    space.gallery._coordinates[dtype] = space.gallery.coordinates(dtype).to("meta")
-    folds = [fold for fold in plan.folds if whole_rows or not fold.whole_rows]
-    stage = Stage(space, np.array(everyone), dtype)
-    worker = reducer.Reducer(reducer.Operands(stage, folds), folds, shape)
+    space.backend = backend_for(space.device)
+    space.candidates._copies[dtype] = space.candidates.coordinates(dtype)()(slice(None)).to("meta")
+    reductions = [each for each in plan.reductions if isinstance(each, TileReduction)]
+    reductions += [WholeRows.of(plan.reductions)] if whole_rows else []
+    context = SweepContext(space, np.array(everyone), dtype)
+    worker = sweep.TileReducer(sweep.Operands(context, reductions), reductions, shape)
     if whole_rows:
-        pieces = tiles.panels(plan.layout, shape, stage.anchors, everyone)
+        pieces = tiles.strips(plan.space.order, shape, context.anchors, everyone)
     else:
-        pieces = tiles.triangle(plan.layout, shape, everyone)
+        pieces = tiles.triangle(plan.space.order, shape, everyone)
     with DeviceLog() as log:
         for tile in pieces:
             worker.visit(tile)
@@ -123,7 +134,7 @@ def test_no_tensor_is_made_on_the_default_device(shrink):
     expected = engine.measure(batch, request).scores
     with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
         # The default device is the calling thread's.
-        patch.setattr(sweep, "available_lanes", lambda device: 1)
+        patch.setattr(sweep, "available_threads", lambda device: 1)
         found = engine.measure(batch, request).scores
     for name, estimate in found.items():
         assert estimate.value == pytest.approx(expected[name].value, rel=1e-6)
@@ -148,7 +159,7 @@ def test_a_request_pays_for_one_sweep_at_most(names, most, monkeypatch):
 
 def test_progress_rises_and_can_stop_the_sweep():
     batch, request, seen = random_batch(rows=1000), Request(("supervised_vpcl_gain",)), []
-    engine.measure(batch, request, progress=seen.append)
+    engine.measure(batch, request, Compute(progress=seen.append))
     assert seen == sorted(seen)
     assert 0 < seen[0] < seen[-1] == 1
 
@@ -156,13 +167,13 @@ def test_progress_rises_and_can_stop_the_sweep():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        engine.measure(batch, request, progress=stop)
+        engine.measure(batch, request, Compute(progress=stop))
 
 
-def test_lanes_answer_in_order_and_pass_on_a_failure():
-    assert run_lanes(lambda lane, stop: lane * 10, 5) == [0, 10, 20, 30, 40]
+def test_threads_answer_in_order_and_pass_on_a_failure():
+    assert run_threads(lambda thread, stop: thread * 10, 5) == [0, 10, 20, 30, 40]
     with pytest.raises(ZeroDivisionError):
-        run_lanes(lambda lane, stop: 1 / (lane - 1), 3)
+        run_threads(lambda thread, stop: 1 / (thread - 1), 3)
 
 
 @pytest.mark.parametrize(

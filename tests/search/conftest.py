@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from embedgauge.engine import devices, search, search_kernel
+from embedgauge.engine import backends, search, search_kernel
 
 NEEDS_CUDA = [
     pytest.mark.gpu,
@@ -15,7 +15,7 @@ def device(request, monkeypatch):
     if request.param.startswith("int"):
         monkeypatch.setattr(search_kernel, "screen_bits", lambda _: int(request.param[3:]))
     if request.param == "torch":
-        monkeypatch.setattr(devices, "COMPILED_ON", set())
+        monkeypatch.setattr(backends, "BACKENDS", (backends.Backend(),))
     return "cuda:0" if request.param == "cuda" else "cpu"
 
 

@@ -4,7 +4,17 @@ import math
 
 import numpy as np
 
+from embedgauge.scores.measurement import draw_anchors
 from embedgauge.scores.table import DEFAULT_PARAMS, Params
+
+RANKING = (
+    "precision_at_1",
+    "recall_at_10",
+    "r_precision",
+    "map_at_r",
+    "mean_reciprocal_rank",
+    "triplet_accuracy",
+)
 
 
 def unit(x):
@@ -30,14 +40,14 @@ def log_sum_exp(s, eps=0.0):
     return math.log(np.exp(s - s.max()).sum() + eps) + s.max()
 
 
-def triplet_losses(d, labels, params):
+def triplet_losses(d, labels, params, anchors):
     def h(x):
         return np.logaddexp(0, x) if params.margin_type == "soft" else np.maximum(0, x)
 
     full, negative_only = [], []
-    for a, label in enumerate(labels):
-        negatives = np.sort(d[a, labels != label])[: params.k]
-        positives = np.sort(d[a, (labels == label) & (np.arange(len(d)) != a)])[::-1]
+    for a in anchors:
+        negatives = np.sort(d[a, labels != labels[a]])[: params.k]
+        positives = np.sort(d[a, (labels == labels[a]) & (np.arange(len(d)) != a)])[::-1]
         padded = np.concatenate([positives, np.zeros(len(negatives))])[: len(negatives)]
         full += list(h(padded - negatives + params.margin))
         negative_only += list(h(params.margin - negatives))
@@ -47,30 +57,29 @@ def triplet_losses(d, labels, params):
     }
 
 
-def vpcl(x, labels, params):
+def vpcl(x, labels, params, anchors=None):
     s, terms = similarities(x, params), []
-    for a, label in enumerate(labels):
+    for a in range(len(x)) if anchors is None else anchors:
         others = np.arange(len(x)) != a
-        if (positives := others & (labels == label)).any():
+        if (positives := others & (labels == labels[a])).any():
             terms.append(log_sum_exp(s[a, others], params.eps) - s[a, positives].mean())
     return mean([term * params.temperature / params.base_temperature for term in terms])
 
 
-def paper_terms(x, labels, params):
+def paper_terms(x, labels, params, anchors):
     s, terms = similarities(x, params), []
-    for a, label in enumerate(labels):
-        if (labels != label).any():
-            terms += list(log_sum_exp(s[a, labels != label]) - s[a, labels == label])
+    for a in anchors:
+        if (negatives := labels != labels[a]).any():
+            terms += list(log_sum_exp(s[a, negatives]) - s[a, ~negatives])
     return [term * params.temperature / params.base_temperature for term in terms]
 
 
-def ranking_scores(d, labels, rows, favour=0.0):
+def ranking_scores(d, labels, groups, anchors, favour=0.0):
     """`favour` shrinks the positives' distances by that share, to bracket rounding."""
-    names = "precision_at_1 recall_at_10 r_precision map_at_r mean_reciprocal_rank triplet_accuracy"
-    found = {name: [] for name in names.split()}
-    for a, label in enumerate(labels):
-        positive = (labels == label)[rows != rows[a]]
-        distance = d[a, rows != rows[a]] * np.where(positive, 1 - favour, 1)
+    found = {name: [] for name in RANKING}
+    for a in anchors:
+        positive = (labels == labels[a])[groups != groups[a]]
+        distance = d[a, groups != groups[a]] * np.where(positive, 1 - favour, 1)
         if positive.all() or not positive.any():
             continue
         hits = positive[np.lexsort((positive, distance))]
@@ -84,48 +93,79 @@ def ranking_scores(d, labels, rows, favour=0.0):
     return {name: mean(values) for name, values in found.items()}
 
 
-def silhouette(d, labels, rows):
+def silhouette(d, labels, rows, anchors):
     if len(set(labels)) in (1, len(set(rows))):
         return None
     terms = []
-    for a, label in enumerate(labels):
-        peers = (labels == label) & (rows != rows[a])
+    for a in anchors:
+        peers, others = (labels == labels[a]) & (rows != rows[a]), set(labels) - {labels[a]}
         within = np.sqrt(d[a, peers]).mean() if peers.any() else None
-        between = min(np.sqrt(d[a, labels == other]).mean() for other in set(labels) - {label})
+        between = min(np.sqrt(d[a, labels == other]).mean() for other in others)
         defined = within is not None and max(within, between) > 0
         terms.append((between - within) / max(within, between) if defined else 0)
     return mean(terms)
 
 
-def geometry(x):
+def geometry(x, anchors):
     singular = np.linalg.svd(x, compute_uv=False)
     shares = singular[singular > 0] / singular.sum() if x.any() else None
-    pairs = np.exp(-2 * squared_distances(unit(x)))[np.triu_indices(len(x), 1)]
+    pairs = np.exp(-2 * squared_distances(unit(x)))[anchors][~np.eye(len(x), dtype=bool)[anchors]]
     return {
         "effective_rank": None if shares is None else math.exp(-(shares * np.log(shares)).sum()),
         "uniformity": math.log(pairs.mean()) if len(pairs) else None,
-        "mean_norm": mean(np.linalg.norm(x, axis=1)),
+        "mean_norm": mean(np.linalg.norm(x[anchors], axis=1)),
     }
 
 
 def flatten(batch, params):
-    """The vectors, and the label and row of each."""
+    """The vectors, and the row of each."""
     x = batch.vectors.reshape(-1, batch.dimensions).astype(np.float64)
-    rows = np.arange(batch.rows).repeat(batch.partitions)
-    return unit(x) if params.normalize else x, batch.labels.codes[rows], rows
+    return unit(x) if params.normalize else x, np.arange(batch.rows).repeat(batch.partitions)
 
 
-def all_scores(batch, params=DEFAULT_PARAMS, favour=0.0):
-    x, labels, rows = flatten(batch, params)
+def anchors_of(batch, count):
+    return np.flatnonzero(
+        np.isin(flatten(batch, DEFAULT_PARAMS)[1], draw_anchors(batch.rows, count))
+    )
+
+
+def labelled_scores(batch, params, favour, count):
+    (x, rows), anchors = flatten(batch, params), anchors_of(batch, count)
+    labels, groups = batch.labels.codes[rows], batch.groups.codes[rows] if batch.groups else rows
     d = squared_distances(x)
-    cosine = vpcl(x, labels, Params(similarity="cosine", temperature=0.07, base_temperature=0.07))
+    cosine = Params(similarity="cosine", temperature=0.07, base_temperature=0.07)
+    loss = vpcl(x, labels, cosine, anchors)
     return {
-        **triplet_losses(d, labels, params),
-        "supervised_vpcl_loss": vpcl(x, labels, params),
-        "supervised_vpcl_paper_loss": mean(paper_terms(x, labels, params)),
-        "self_supervised_vpcl_loss": vpcl(x, rows, params),
-        "supervised_vpcl_gain": None if cosine is None else math.log(len(x) - 1) - cosine,
-        **ranking_scores(d, labels, rows, favour),
-        "silhouette": silhouette(d, labels, rows),
-        **geometry(x),
+        **triplet_losses(d, labels, params, anchors),
+        "supervised_vpcl_loss": vpcl(x, labels, params, anchors),
+        "supervised_vpcl_paper_loss": mean(paper_terms(x, labels, params, anchors)),
+        "supervised_vpcl_gain": None if loss is None else math.log(len(x) - 1) - loss,
+        **ranking_scores(d, labels, groups, anchors, favour),
+        "silhouette": silhouette(d, labels, rows, anchors),
     }
+
+
+def all_scores(batch, params=DEFAULT_PARAMS, favour=0.0, anchors=None):
+    (x, rows), chosen = flatten(batch, params), anchors_of(batch, anchors)
+    return {
+        **labelled_scores(batch.labelled(), params, favour, anchors),
+        "self_supervised_vpcl_loss": vpcl(x, rows, params, chosen),
+        **geometry(x, chosen),
+    }
+
+
+def may_be_ill_conditioned(name, value, batch, params):
+    """Whether the score is a small difference between large products, which float64 may lose.
+
+    No choice of origin makes the products smaller than the batch's diameter allows.
+    """
+    x, _ = flatten(batch if name == "self_supervised_vpcl_loss" else batch.labelled(), params)
+    d = squared_distances(x)
+    if name.endswith("triplet_loss"):
+        return d.max() > 1e8 * (1 + abs(value))
+    if name.endswith("_loss") and params.similarity == "dot":
+        products = np.linalg.norm(x, axis=1).max() * math.sqrt(d.max())
+        return products / params.base_temperature > 1e8 * (1 + abs(value))
+    if name in (*RANKING, "silhouette"):
+        return d.max() > 1e8 * d.min(where=d > 0, initial=np.inf)
+    return False

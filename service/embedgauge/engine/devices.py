@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
-from embedgauge.errors import DeviceError, quote
+from embedgauge.errors import DeviceError, TooLargeError, quote
 
-# The types of device that use compiled kernels. Elsewhere torch does all of the work.
-COMPILED_ON = {"cpu"}
+# Pinning copies an array on the host, which is worth it only for a small one.
+_LARGEST_PINNED_BYTES = 1 << 28
 
 
 def resolve_devices(wanted: str) -> list[str]:
@@ -33,11 +33,6 @@ def resolve_devices(wanted: str) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def runs_compiled(tensor: torch.Tensor) -> bool:
-    """Kernels are imported only once this holds, so that a GPU host needs no llvmlite."""
-    return tensor.device.type in COMPILED_ON
-
-
 def address(tensor: torch.Tensor) -> int:
     """For a compiled kernel, which knows no strides."""
     assert tensor.is_contiguous()
@@ -45,10 +40,10 @@ def address(tensor: torch.Tensor) -> int:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """On the CPU a view of the array, which must not be written to; on a GPU one pinned copy."""
+    """On the CPU a view of the array, which must not be written to; on a GPU a copy."""
     # from_dlpack, unlike from_numpy, takes read-only arrays (memory maps, Ray's) in silence.
     tensor = from_dlpack(np.require(array, requirements=("C", "A")).reshape(-1)).view(array.shape)
-    if device.type == "cuda":
+    if device.type == "cuda" and array.nbytes <= _LARGEST_PINNED_BYTES:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
@@ -73,8 +68,27 @@ def exact_products(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def working_on(name: str) -> Iterator[torch.device]:
+    """Exact products on that device, where running out of memory is the input's fault."""
+    device = torch.device(name)
+    try:
+        with exact_products(device):
+            yield device
+    except torch.OutOfMemoryError:
+        raise TooLargeError(f"the batch does not fit in the memory of {device}") from None
+
+
 def row_chunks(matrix: torch.Tensor, at_least: int = 1, on_cpu: int = 1 << 17) -> list[slice]:
     """Slices of rows, by default small enough that a float64 copy of one stays in cache."""
     rows, width = matrix.shape
     step = max(at_least, (on_cpu if matrix.is_cpu else 1 << 24) // width)
     return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def sort_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """Each row ascending. May overwrite `matrix`."""
+    if not matrix.is_cpu:
+        return matrix.sort(dim=1).values
+    matrix.numpy().sort(axis=1)  # several times as fast as torch
+    return matrix

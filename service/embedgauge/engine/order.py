@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
-from embedgauge.engine import row_sums
+from embedgauge.engine.backends import backend_for
 from embedgauge.engine.devices import upload
 from embedgauge.engine.threads import over_rows
 
@@ -22,13 +22,13 @@ Integers = NDArray[np.int64]
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
-class Kin(IntEnum):
+class Relation(IntEnum):
     """How two vectors are related, closest first."""
 
-    SELF = 0
-    SIBLING = 1  # another partition of the same row
-    PEER = 2  # another row of the same class
-    STRANGER = 3
+    SAME_VECTOR = 0
+    SAME_ROW = 1  # another partition
+    SAME_CLASS = 2  # another row
+    OTHER_CLASS = 3
 
 
 class Vectors:
@@ -36,10 +36,12 @@ class Vectors:
 
     def __init__(self, array: NDArray[np.float32], normalize: bool, device: torch.device) -> None:
         self.raw = upload(array.reshape(-1, array.shape[-1]), device)
-        self.normalize = normalize
-        self._raw_lengths = row_sums.lengths(self.raw)
+        self.normalize, self.backend = normalize, backend_for(device)
+
+    @cached_property
+    def lengths(self) -> Floats:
         lengths = self._raw_lengths.numpy(force=True)
-        self.lengths: Floats = np.sign(lengths) if normalize else lengths
+        return np.sign(lengths) if self.normalize else lengths
 
     def exact(self, which: torch.Tensor | slice) -> torch.Tensor:
         """A float64 copy of some of the vectors."""
@@ -54,79 +56,155 @@ class Vectors:
     def hashes(self) -> Integers:
         multipliers = upload(_odd_numbers(self.raw.shape[1]), self.raw.device)
         if not self.normalize:
-            return row_sums.hashes(self.raw, multipliers).numpy(force=True)
-        chunks = over_rows(lambda rows: row_sums.hashes(self.rounded(rows), multipliers), self.raw)
+            return self.backend.hashes(self.raw, multipliers).numpy(force=True)
+        chunks = over_rows(lambda at: self.backend.hashes(self.rounded(at), multipliers), self.raw)
         return torch.cat(chunks).numpy(force=True)
+
+    @cached_property
+    def _raw_lengths(self) -> torch.Tensor:
+        return self.backend.lengths(self.raw)
 
 
 class SweepOrder:
-    """Every array here has one entry for each vector, in sweep order."""
+    """Covers the batch's `rows`, of which the `anchor_rows` are anchors. Both default to all.
 
-    def __init__(self, batch: Batch, vectors: Vectors) -> None:
-        self.partitions = batch.partitions
-        self.size = batch.rows * batch.partitions
-        self._vectors = vectors
+    A position counts vectors in sweep order. Arrays have one entry for each, unless they say
+    "each anchor". If a covered row has no label, all count as one class.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        vectors: Vectors,
+        draws: Integers,
+        rows: Integers | None = None,
+        anchor_rows: Integers | None = None,
+    ) -> None:
+        rows = np.arange(batch.rows) if rows is None else rows
+        self.partitions, self.size = batch.partitions, len(rows) * batch.partitions
+        self._vectors, self._input_size = vectors, batch.rows * batch.partitions
         self._hashes = vectors.hashes()
-        codes = batch.labels.codes if batch.labels else np.zeros(batch.rows, np.int64)
-        self.row_hashes = self._hashes.reshape(batch.rows, -1) @ _odd_numbers(batch.partitions)
-        class_hashes = np.zeros(codes.max() + 1, np.int64)
-        np.add.at(class_hashes, codes, self.row_hashes)
-        class_order = np.argsort(class_hashes)
-        places = np.argsort(class_order)[codes]
-        rows = np.lexsort((self.row_hashes, places))
+        row_hashes = self._hashes.reshape(batch.rows, -1) @ _odd_numbers(batch.partitions)
+        self.row_hashes = row_hashes = row_hashes[rows]
+        codes = None if batch.labels is None else batch.labels.codes[rows]
+        self.labelled = codes is not None and bool(codes.min() >= 0)
+        codes = codes if codes is not None and self.labelled else np.zeros_like(rows)
+        places = np.argsort(np.argsort(_sums_by(codes, row_hashes)))[codes]
+        draw_hashes = _sums_by(draws[rows], row_hashes)[draws[rows]]
+        sorted_rows = np.lexsort((draw_hashes, row_hashes, places))
 
-        self.order: Integers = (rows[:, None] * self.partitions + range(self.partitions)).ravel()
-        self.classes: Integers = places[rows].repeat(self.partitions)
+        def by_vector(by_row: NDArray[_Scalar]) -> NDArray[_Scalar]:
+            return by_row[sorted_rows].repeat(self.partitions)
+
+        # Each vector's index in the input.
+        self.source: Integers = (
+            rows[sorted_rows, None] * self.partitions + range(self.partitions)
+        ).ravel()
+        self.classes: Integers = by_vector(places)
         self.class_sizes: Integers = np.bincount(self.classes)
         self.class_ends: Integers = self.class_sizes.cumsum()
-        self.class_size: Integers = self.class_sizes[self.classes]
+        self.draws: Integers = by_vector(draws[rows])
+        # 0 or 1, as if by the toss of a coin for each draw.
+        self.halves: Integers = by_vector((draw_hashes >> 40) & 1)
+        self.groups: Integers | None = None
+        if batch.groups is not None:
+            groups = batch.groups.codes[rows]
+            # A row without a group is alone in one.
+            self.groups = by_vector(np.where(groups < 0, groups.max() + 1 + rows, groups))
+        # The anchors' positions, ascending.
+        self.anchors: Integers = np.arange(self.size)
+        if anchor_rows is not None:
+            self.anchors = np.flatnonzero(by_vector(np.isin(rows, anchor_rows)))
+        # The number of vectors in each anchor's class, itself included.
+        self.class_size: Integers = self.class_sizes[self.classes[self.anchors]]
 
-    def group(self, kin: Kin, position: Any) -> Any:
+    def codes(self, relation: Relation, position: Any) -> Any:
         """A number that vectors share if they are at least this closely related."""
-        if kin == Kin.PEER:
+        if relation == Relation.SAME_CLASS:
             return self.classes[position]
-        return position // self.partitions if kin == Kin.SIBLING else position
+        return position // self.partitions if relation == Relation.SAME_ROW else position
 
-    def span(self, kin: Kin, position: int) -> range:
+    def span(self, relation: Relation, position: int) -> range:
         """The positions at least this closely related to `position`."""
-        if kin == Kin.PEER:
+        if relation == Relation.SAME_CLASS:
             end = int(self.class_ends[self.classes[position]])
-            return range(end - int(self.class_size[position]), end)
-        size = self.partitions if kin == Kin.SIBLING else 1
+            return range(end - int(self.class_sizes[self.classes[position]]), end)
+        size = self.partitions if relation == Relation.SAME_ROW else 1
         start = position - position % size
         return range(start, start + size)
 
-    def in_input_order(self, values: NDArray[_Scalar]) -> NDArray[_Scalar]:
-        restored = np.empty_like(values)
-        restored[self.order] = values
+    def in_input_order(
+        self, values: NDArray[_Scalar], elsewhere: float = np.nan
+    ) -> NDArray[_Scalar]:
+        """One value for each anchor, or for each position, as (rows of the batch, partitions)."""
+        restored = np.full(self._input_size, elsewhere, values.dtype)
+        restored[self.source if len(values) == self.size else self.source[self.anchors]] = values
         return restored.reshape(-1, self.partitions)
 
     @cached_property
-    def twin(self) -> Integers:
-        """The position of the first vector equal to each."""
-        _, first, group = np.unique(
-            self._hashes[self.order], return_index=True, return_inverse=True
-        )
-        twin = first[group]
-        copies = np.flatnonzero(twin != np.arange(self.size))
-        if len(copies):
-            collided = copies[~self._equal(copies, twin[copies])]
-            twin[collided] = collided
-        return twin
+    def positives_outside_group(self) -> Integers:
+        """How many vectors share each one's class, but neither its row nor its group."""
+        ignored = self.partitions if self.groups is None else _sharing(self.classes, self.groups)
+        return self.class_sizes[self.classes] - ignored
 
     @cached_property
-    def has_stranger_twin(self) -> NDArray[np.bool_]:
+    def ranked_positives(self) -> Integers:
+        """How many positives each anchor ranks."""
+        return self.positives_outside_group[self.anchors]
+
+    @cached_property
+    def ranked_negatives(self) -> Integers:
+        """How many negatives each anchor ranks."""
+        ignored = self.partitions if self.groups is None else _sharing(self.groups)[self.anchors]
+        return self.size - ignored - self.ranked_positives
+
+    @cached_property
+    def duplicate_of(self) -> Integers:
+        """The position of the first vector equal to each."""
+        _, first, equal = np.unique(
+            self._hashes[self.source], return_index=True, return_inverse=True
+        )
+        original = first[equal]
+        copies = np.flatnonzero(original != np.arange(self.size))
+        if len(copies):
+            collided = copies[~self._equal(copies, original[copies])]
+            original[collided] = collided
+        return original
+
+    @cached_property
+    def ranks_a_negative_duplicate(self) -> NDArray[np.bool_]:
+        """Whether each anchor has its own vector among the negatives that it ranks."""
+        equal, classes = self.duplicate_of, self.classes
         disputed = np.zeros(self.size, bool)
-        disputed[self.twin[self.classes != self.classes[self.twin]]] = True
-        return disputed[self.twin]
+        disputed[equal[classes != classes[equal]]] = True
+        disputed = disputed[equal]
+        if self.groups is not None and disputed.any():
+            equal, classes, groups = equal[disputed], classes[disputed], self.groups[disputed]
+            in_own_group = _sharing(equal, groups) - _sharing(equal, groups, classes)
+            disputed[disputed] = _sharing(equal) - _sharing(equal, classes) > in_own_group
+        return disputed[self.anchors]
 
     def _equal(self, these: Integers, those: Integers) -> NDArray[np.bool_]:
         raw, rounded = self._vectors.raw, self._vectors.rounded
-        left, right = (upload(self.order[side], raw.device) for side in (these, those))
+        left, right = (upload(self.source[side], raw.device) for side in (these, those))
         same = over_rows(
             lambda rows: (rounded(left[rows]) == rounded(right[rows])).all(dim=1), raw[: len(these)]
         )
         return torch.cat(same).numpy(force=True)
+
+
+def _sums_by(codes: Integers, hashes: Integers) -> Integers:
+    sums = np.zeros(codes.max() + 1, np.int64)
+    np.add.at(sums, codes, hashes)
+    return sums
+
+
+def _sharing(*codes: Integers) -> Integers:
+    """For each entry, how many share all of these codes with it, itself included."""
+    joint = codes[0]
+    for more in codes[1:]:
+        joint = np.unique(joint * (more.max() + 1) + more, return_inverse=True)[1]
+    return np.bincount(joint)[joint]
 
 
 @lru_cache(maxsize=16)

@@ -1,17 +1,25 @@
-"""Holding every score to its tolerance: float32 first, then float64 for what that left in doubt."""
+"""Holding every score to its tolerance: float32 first, then float64 for what that left in doubt.
+
+A score is a weighted mean of one term for each anchor, and each term has a bound on its error.
+"""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from embedgauge.engine.order import Integers
-from embedgauge.engine.reductions import Fold
+from embedgauge.engine.compute import Progress
+from embedgauge.engine.order import Floats, Integers
+from embedgauge.engine.reductions import Reduction
 from embedgauge.engine.space import Space, product_error
-from embedgauge.engine.sweep import Progress, sweep
-from embedgauge.engine.terms import Definition, Facts, Terms
+from embedgauge.engine.sweep import Reduced, sweep
 
+TOLERANCE = 1e-5
 # So few anchors do not average their errors out, and float64 costs them next to nothing.
 SMALL_BATCH = 512
 _AUDITED = 128
@@ -19,72 +27,138 @@ _AUDITED = 128
 _CAUTIOUS_FLOAT64_ERROR = 1e-14
 
 
+@dataclass(frozen=True, eq=False)
+class SweepResult:
+    """What a sweep found. `error` is the `product_error` under which each anchor was reduced."""
+
+    space: Space
+    reduced: Reduced
+    error: Floats
+
+    @classmethod
+    def of(cls, space: Space, reduced: Reduced, dtype: torch.dtype) -> "SweepResult":
+        error = np.full(len(space.order.anchors), product_error(dtype, space.dimensions))
+        return cls(space, reduced, error)
+
+    def __getitem__(self, reduction: Reduction) -> NDArray[Any]:
+        return self.reduced[reduction]
+
+    def distance_error(self, squared: Floats) -> Floats:
+        """Of each anchor's squared distances, (anchors, any), to vectors that far away."""
+        own = self.space.anchors.radii[:, None]
+        other = np.minimum(own + np.sqrt(squared), self.space.candidates.radii.max())
+        error: Floats = self.error[:, None] * (own**2 + other**2)
+        return error
+
+    def redone_in_float64(
+        self, reductions: Collection[Reduction], anchors: Integers, progress: Progress | None
+    ) -> "SweepResult":
+        """Keeps only those reductions, as `error` would not hold for the others."""
+        space = self.space
+        # From half of the anchors, the triangle is the shorter way.
+        if space.symmetric and 2 * len(anchors) > space.order.size:
+            reduced = sweep(space, reductions, torch.float64, progress=progress)
+            return SweepResult.of(space, reduced, torch.float64)
+        exact = sweep(space, reductions, torch.float64, anchors=anchors, progress=progress)
+        reduced = {each: self[each].astype(np.float64) for each in exact}
+        for each, values in exact.items():
+            reduced[each][anchors] = values
+        error = self.error.copy()
+        error[anchors] = product_error(torch.float64, space.dimensions)
+        return SweepResult(space, reduced, error)
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """Finite for every anchor; one that the score skips has no weight."""
+
+    values: Floats
+    error_bounds: Floats
+    weights: NDArray[np.int64] | NDArray[np.bool_]
+    # Of the mean, from what moves many terms together and so does not show in their spread.
+    shared_variance: float = 0
+
+    @cached_property
+    def shares(self) -> Floats:
+        shares: Floats = self.weights / max(1, self.weights.sum())
+        return shares
+
+    @cached_property
+    def mean(self) -> float:
+        # A fixed order of summation, so that the machine's threads cannot change the last bit.
+        return float((self.values * self.weights).sum() / max(1, self.weights.sum()))
+
+    @cached_property
+    def error_bound(self) -> float:
+        return float((self.error_bounds * self.shares).sum())
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE * (1 + max(0, abs(self.mean) - self.error_bound))
+
+
+@dataclass(frozen=True)
+class Mean:
+    """How a mean over anchors follows from the sweep."""
+
+    reductions: tuple[Reduction, ...]
+    terms: Callable[[SweepResult], Terms]
+    # Whether a small error in the products means a small error in each term.
+    smooth: bool = True
+
+
 def first_dtype(space: Space) -> torch.dtype:
-    quick = space.layout.size > SMALL_BATCH and space.suits_float32
+    quick = space.order.size > SMALL_BATCH and space.suits_float32
     return torch.float32 if quick else torch.float64
 
 
-def settle(
-    facts: Facts, definitions: Mapping[str, Definition], progress: Progress | None
+def refine_in_float64(
+    result: SweepResult, means: Mapping[str, Mean], progress: Progress | None
 ) -> tuple[dict[str, Terms], list[str]]:
-    """Each score's terms, and the scores that even float64 leaves in doubt."""
-    space = facts.space
-    terms = {name: definition.terms(facts) for name, definition in definitions.items()}
+    """Each mean's terms, and the means that even float64 leaves in doubt."""
+    terms = {name: mean.terms(result) for name, mean in means.items()}
     in_float64 = list(terms)
-    if first_dtype(space) == torch.float32:
+    if first_dtype(result.space) == torch.float32:
         suspects = {name: _suspects(found) for name, found in terms.items()}
         in_float64 = [
             name
-            for name, definition in definitions.items()
+            for name, mean in means.items()
             if len(suspects[name])
             and not (
-                definition.smooth
+                mean.smooth
                 and len(suspects[name]) > 2 * _AUDITED
-                and _passes_audit(facts, definition, terms[name])
+                and _passes_audit(result, mean, terms[name])
             )
         ]
         if in_float64:
             anchors = np.unique(np.concatenate([suspects[name] for name in in_float64]))
-            folds = {fold: None for name in in_float64 for fold in definitions[name].folds}
-            facts = redo(facts, folds, anchors, progress)
-            terms |= {name: definitions[name].terms(facts) for name in in_float64}
-    return terms, [name for name in in_float64 if _ill_conditioned(facts, terms[name])]
+            reductions = {each: None for name in in_float64 for each in means[name].reductions}
+            result = result.redone_in_float64(reductions, anchors, progress)
+            terms |= {name: means[name].terms(result) for name in in_float64}
+    return terms, [name for name in in_float64 if _ill_conditioned(result, terms[name])]
 
 
 def _suspects(terms: Terms) -> Integers:
-    """The fewest anchors without whose doubts the score is within half its tolerance."""
-    if terms.doubt <= terms.tolerance:
+    """The fewest anchors without whose error bounds the score is within half its tolerance."""
+    if terms.error_bound <= terms.tolerance:
         return np.empty(0, np.int64)
-    doubts = terms.doubts * terms.shares
-    ascending = np.argsort(doubts)
-    return ascending[doubts[ascending].cumsum() > terms.tolerance / 2]
+    bounds = terms.error_bounds * terms.shares
+    ascending = np.argsort(bounds)
+    return ascending[bounds[ascending].cumsum() > terms.tolerance / 2]
 
 
-def _passes_audit(facts: Facts, definition: Definition, terms: Terms) -> bool:
+def _passes_audit(result: SweepResult, mean: Mean, terms: Terms) -> bool:
     """Measures the real error, mostly far below its bound, on anchors drawn by their bounds."""
-    cumulative = (terms.doubts * terms.shares).cumsum()
+    cumulative = (terms.error_bounds * terms.shares).cumsum()
     drawn = cumulative.searchsorted((np.arange(_AUDITED) + 0.5) / _AUDITED * cumulative[-1])
-    exact = definition.terms(redo(facts, definition.folds, np.unique(drawn), None))
-    used = (terms.values[drawn] - exact.values[drawn]) / terms.doubts[drawn]
+    exact = mean.terms(result.redone_in_float64(mean.reductions, np.unique(drawn), None))
+    used = (terms.values[drawn] - exact.values[drawn]) / terms.error_bounds[drawn]
     # The last term allows for anchors too rare to have been drawn.
     at_most = abs(used.mean()) + 4 * used.std() / math.sqrt(_AUDITED) + 3 / _AUDITED
-    return bool(at_most * terms.doubt <= terms.tolerance)
+    return bool(at_most * terms.error_bound <= terms.tolerance)
 
 
-def redo(
-    facts: Facts, folds: Collection[Fold], anchors: Integers, progress: Progress | None
-) -> Facts:
-    space = facts.space
-    # From half of the rows, the triangle is the shorter way.
-    if 2 * len(anchors) > space.layout.size:
-        readings = sweep(space, folds, torch.float64, progress=progress)
-        return facts.redone(np.arange(space.layout.size), readings)
-    return facts.redone(
-        anchors, sweep(space, folds, torch.float64, anchors=anchors, progress=progress)
-    )
-
-
-def _ill_conditioned(facts: Facts, terms: Terms) -> bool:
-    error = product_error(torch.float64, facts.space.dimensions)
-    doubt = (terms.doubts * terms.shares)[facts.error == error].sum()
-    return bool(doubt * max(1, _CAUTIOUS_FLOAT64_ERROR / error) > terms.tolerance)
+def _ill_conditioned(result: SweepResult, terms: Terms) -> bool:
+    error = product_error(torch.float64, result.space.dimensions)
+    bound = (terms.error_bounds * terms.shares)[result.error == error].sum()
+    return bool(bound * max(1, _CAUTIOUS_FLOAT64_ERROR / error) > terms.tolerance)

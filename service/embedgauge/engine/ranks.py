@@ -1,18 +1,25 @@
-"""The fold that needs all of an anchor's distances at once: ranks, and means by class."""
+"""The reductions that need all of an anchor's distances at once: ranks, and means by class."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.engine.devices import allocate, row_chunks, upload
-from embedgauge.engine.order import Integers, Kin
-from embedgauge.engine.reductions import Among, Fold, Patch, Running, Stage
-from embedgauge.engine.row_sums import root_sums
-from embedgauge.engine.sorting import count_at_most, sort_rows
+from embedgauge.engine.devices import allocate, row_chunks, sort_rows, upload
+from embedgauge.engine.order import Relation
+from embedgauge.engine.reductions import (
+    Among,
+    Reduction,
+    Running,
+    SweepContext,
+    TileReduction,
+    TileValues,
+)
 from embedgauge.engine.space import Closeness
 
 # A chunk costs some forty small torch calls, which outweigh the cache misses of a large one.
@@ -42,122 +49,159 @@ class Ranks:
         return torch.arange(1, count + 1, dtype=torch.float64, device=self.ranks.device)
 
 
-class Column(IntEnum):
-    """The result's columns. Positives are peers here: an anchor's own row is left out."""
+class RowReduction(Reduction, ABC):
+    """One that takes whole rows. Each anchor then belongs to one share, and is 0 in the others."""
 
-    FIRST_RANK = 0
-    NEGATIVES_AHEAD = 1  # summed over the positives
-    HITS_WITHIN_R = 2
-    PRECISION_SUM = 3
-    OWN_CLASS_DISTANCE_SUM = 4
-    NEAREST_CLASS_DISTANCE = 5
+    @abstractmethod
+    def reduce(self, rows: "_Rows") -> torch.Tensor:
+        """(anchors, width)"""
 
 
 @dataclass(frozen=True)
-class WholeRows(Fold):
-    ranks: bool
-    class_means: bool
-    whole_rows: ClassVar[bool] = True
+class RankTerms(RowReduction):
+    """A formula's value for each anchor, which ranks all but its own row and its own group."""
+
+    formula: Callable[[Ranks, float], torch.Tensor]
+    cutoff: float
+
+    def reduce(self, rows: "_Rows") -> torch.Tensor:
+        # An anchor without a positive, or without a negative, may give 0 / 0.
+        return self.formula(rows.ranks, self.cutoff).nan_to_num(0, 0, 0)[:, None]
+
+
+@dataclass(frozen=True)
+class ClassDistances(RowReduction):
+    """The sum of the distances to the anchor's own class, and the least mean to another."""
+
+    @property
+    def width(self) -> int:
+        return 2
+
+    def reduce(self, rows: "_Rows") -> torch.Tensor:
+        buffer, own_class = rows.buffer, rows.own_class.long()
+        sums = buffer.context.backend.root_sums(rows.squares, buffer.class_ends)
+        within = sums.gather(1, own_class)
+        means = sums.div_(buffer.class_sizes).scatter_(1, own_class, torch.inf)
+        return torch.cat([within, means.amin(dim=1, keepdim=True)], dim=1)
+
+
+@dataclass(frozen=True)
+class WholeRows(TileReduction):
+    """Puts tiles together into rows for all of its `parts`. It needs them from left to right."""
+
+    parts: tuple[RowReduction, ...]
 
     @classmethod
-    def of(cls, *, ranks: bool, class_means: bool) -> "WholeRows":
-        return cls(Closeness(), Among(Kin.SELF, Kin.STRANGER), ranks, class_means)
+    def of(cls, reductions: Collection[Reduction]) -> "WholeRows | None":
+        parts = [each for each in reductions if isinstance(each, RowReduction)]
+        # Ranking overwrites the distances, so it comes last.
+        parts.sort(key=lambda part: isinstance(part, RankTerms))
+        everyone = Among(Relation.SAME_VECTOR, Relation.OTHER_CLASS)
+        return cls(Closeness(), everyone, tuple(parts)) if parts else None
 
-    def start(self, stage: Stage) -> Running:
-        panel = _Panel(self, stage)
-        return Running(panel.add, lambda: panel.result)
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
 
-    def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
-        # Each anchor belongs to one share, and is 0 in the others.
-        return np.asarray(np.sum(shares, axis=0))
+    def start(self, context: SweepContext) -> Running:
+        buffer, result = _RowBuffer(context), context.full(0, self.width)
+
+        def add(tile: TileValues) -> None:
+            for anchors, squares in buffer.add(tile):
+                rows = _Rows(buffer, anchors, squares)
+                torch.cat([part.reduce(rows) for part in self.parts], dim=1, out=result[anchors])
+
+        return Running(add, lambda: result)
+
+    def split(self, found: NDArray[Any]) -> dict[Reduction, NDArray[Any]]:
+        edges = np.cumsum([part.width for part in self.parts[:-1]], dtype=int)
+        return dict(zip(self.parts, np.hsplit(found, edges), strict=True))
 
 
-class _Panel:
-    def __init__(self, fold: WholeRows, stage: Stage) -> None:
-        layout, device = stage.space.layout, stage.space.device
-        self._fold, self._stage, self._layout = fold, stage, layout
-        self.result = stage.full(0, len(Column))
-        self._buffer = stage.full(0, 0, dtype=stage.dtype)
-        self._anchors = upload(stage.anchors, device)
-        self._classes = upload(layout.classes.astype(np.int32), device)
-        self._class_sizes = upload(layout.class_sizes, device)
-        self._class_ends = upload(layout.class_ends, device)
-        self._partitions = torch.arange(layout.partitions, device=device)
-        has_twins = (layout.twin != np.arange(layout.size)).any()
-        self._twin = upload(layout.twin, device) if has_twins else None
+class _RowBuffer:
+    """One thread's rows of squared distances, and what it needs of the order on the device."""
 
-    def add(self, patch: Patch) -> None:
-        height, size = patch.tile.shape[0], self._layout.size
-        if self._buffer.numel() < height * size:
-            self._buffer = allocate((height, size), self._stage.dtype, patch.values.device)
-        squares = self._buffer[:height]
-        torch.mul(patch.values, -2, out=squares[:, patch.tile.columns])
-        if patch.tile.columns.stop == size:
-            anchors = range(patch.tile.rows.start, patch.tile.rows.stop)
-            for chunk in row_chunks(squares, at_least=8, on_cpu=_PAIRS_AT_ONCE):
-                self._reduce(slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
+    def __init__(self, context: SweepContext) -> None:
+        order, device = context.space.order, context.space.device
+        self.context, self.order, self.positions = context, order, context.positions
+        self._squares = context.full(0, 0, dtype=context.dtype)
+        self.anchors = upload(self.positions, device)
+        self.classes = upload(order.classes.astype(np.int32), device)
+        self.class_sizes = upload(order.class_sizes, device)
+        self.class_ends = upload(order.class_ends, device)
+        self.partitions = torch.arange(order.partitions, device=device)
+        self.groups = None if order.groups is None else upload(order.groups, device).int()
+        has_duplicates = (order.duplicate_of != np.arange(order.size)).any()
+        self.duplicate_of = upload(order.duplicate_of, device) if has_duplicates else None
+        positives = order.ranked_positives[context.anchors]
+        self.positives = upload(positives, device).double()
+        self.candidates = upload(
+            positives + order.ranked_negatives[context.anchors], device
+        ).double()
 
-    def _reduce(self, rows: slice, squares: torch.Tensor) -> None:
-        anchors = self._anchors[rows, None]
+    def add(self, tile: TileValues) -> list[tuple[slice, torch.Tensor]]:
+        """The rows that this tile completes, in chunks, each with its anchors."""
+        height, size = tile.where.shape[0], self.order.size
+        if self._squares.numel() < height * size:
+            self._squares = allocate((height, size), self.context.dtype, tile.values.device)
+        squares = self._squares[:height]
+        torch.mul(tile.values, -2, out=squares[:, tile.where.columns])
+        if tile.where.columns.stop < size:
+            return []
+        anchors = range(tile.where.rows.start, tile.where.rows.stop)
+        return [
+            (slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
+            for chunk in row_chunks(squares, at_least=8, on_cpu=_PAIRS_AT_ONCE)
+        ]
+
+
+class _Rows:
+    """The squared distances from some anchors to every candidate."""
+
+    def __init__(self, buffer: _RowBuffer, anchors: slice, squares: torch.Tensor) -> None:
+        self.buffer, self._anchors = buffer, anchors
+        self._positions = positions = buffer.anchors[anchors, None]
+        self.own_class = buffer.classes[positions]
         # Clamping the bits, unlike the value, also turns -0.0 into 0.0.
         _bits(squares).clamp_(min=0)
-        if self._twin is not None:
+        if buffer.duplicate_of is not None:
             # A product's rounding depends on its place in the tile, but duplicates must tie.
-            if self._stage.space.anchors is self._stage.space.gallery:
-                squares.scatter_(1, self._twin[anchors], 0)
-            squares = squares.gather(1, self._twin.expand_as(squares))
-        own_row = anchors - anchors % self._layout.partitions + self._partitions
-        squares.scatter_(1, own_row, 0)
-        if self._fold.class_means:
-            self._measure_classes(rows, squares)
-        if self._fold.ranks:
-            self._rank(rows, squares, own_row)
+            if buffer.context.space.queries_itself:
+                squares.scatter_(1, buffer.duplicate_of[positions], 0)
+            squares = squares.gather(1, buffer.duplicate_of.expand_as(squares))
+        self._own_row = positions - positions % buffer.order.partitions + buffer.partitions
+        self.squares = squares.scatter_(1, self._own_row, 0)
 
-    def _measure_classes(self, rows: slice, squares: torch.Tensor) -> None:
-        own_class = self._classes[self._anchors[rows], None].long()
-        sums = root_sums(squares, self._class_ends)
-        self.result[rows, Column.OWN_CLASS_DISTANCE_SUM] = sums.gather(1, own_class)[:, 0]
-        means = sums.div_(self._class_sizes).scatter_(1, own_class, torch.inf)
-        self.result[rows, Column.NEAREST_CLASS_DISTANCE] = means.amin(dim=1)
-
-    def _rank(self, rows: slice, squares: torch.Tensor, own_row: torch.Tensor) -> None:
-        layout, anchors = self._layout, self._stage.anchors[rows]
-        most_peers = int(layout.class_size[anchors].max()) - layout.partitions
-        if not most_peers:
-            return
-        own_class = self._classes[self._anchors[rows], None]
-        negatives, positives = self._part(anchors, own_class, squares, own_row)
+    @cached_property
+    def ranks(self) -> Ranks:
+        buffer, anchors = self.buffer, self._anchors
+        most = max(1, buffer.order.ranked_positives[buffer.context.anchors[anchors]].max())
+        negatives, positives = self._part()
         # A negative that ties with a positive counts as ahead of it.
-        ahead = count_at_most(negatives, positives[:, :most_peers])
+        ahead = buffer.context.backend.count_at_most(negatives, positives[:, :most])
+        found = Ranks(ahead.double(), buffer.positives[anchors], buffer.candidates[anchors])
+        # Dividing by 0 marks the padding, several times as fast as torch's masks do.
+        exists = (found.positives[:, None] + 1 - found.places).clamp_(0, 1)
+        found.ranks.add_(found.places).div_(exists)
+        return found
 
-        hit = torch.arange(1, most_peers + 1, dtype=torch.float64, device=ahead.device)
-        peers = self._class_sizes[own_class.long()] - layout.partitions
-        rank = ahead + hit
-        early = rank <= peers
-        self.result[rows, Column.FIRST_RANK] = rank[:, 0]
-        self.result[rows, Column.NEGATIVES_AHEAD] = ahead.mul_(hit <= peers).sum(dim=1)
-        self.result[rows, Column.HITS_WITHIN_R] = early.sum(dim=1)
-        self.result[rows, Column.PRECISION_SUM] = (hit / rank).mul_(early).sum(dim=1)
-
-    def _part(
-        self,
-        anchors: Integers,
-        own_class: torch.Tensor,
-        squares: torch.Tensor,
-        own_row: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _part(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The negatives' distances, and the positives' in order, as padded rows of integers."""
-        keys = _bits(squares)
+        buffer, keys = self.buffer, _bits(self.squares)
         if keys.dtype == torch.int64:
             # Rounding to float32's 24 bits lets equal distances tie despite float64's noise.
             keys.add_(1 << 28).bitwise_right_shift_(29)
         beyond = torch.iinfo(keys.dtype).max
-        keys.scatter_(1, own_row, beyond)
-        first, last = (self._layout.span(Kin.PEER, int(anchors[end])) for end in (0, -1))
-        kindred = keys[:, first.start : last.stop]
-        is_kin = own_class == self._classes[first.start : last.stop]
-        positives = sort_rows(kindred.masked_fill(~is_kin, beyond))
-        kindred.masked_fill_(is_kin, beyond)
+        if buffer.groups is None:
+            keys.scatter_(1, self._own_row, beyond)
+        else:
+            keys.masked_fill_(buffer.groups[self._positions] == buffer.groups, beyond)
+        ends = buffer.positions[self._anchors][[0, -1]]
+        first, last = (buffer.order.span(Relation.SAME_CLASS, int(end)) for end in ends)
+        own_classes = keys[:, first.start : last.stop]
+        is_positive = self.own_class == buffer.classes[first.start : last.stop]
+        positives = sort_rows(own_classes.masked_fill(~is_positive, beyond))
+        own_classes.masked_fill_(is_positive, beyond)
         return keys, positives
 
 

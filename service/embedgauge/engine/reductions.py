@@ -1,17 +1,16 @@
-"""Reductions that run over the tiles and leave a few numbers for each anchor."""
+"""Reductions, which run over the tiles and leave a few numbers for each anchor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.engine.backends.steps import Operation
-from embedgauge.engine.order import Integers, Kin
-from embedgauge.engine.sorting import keep_largest
+from embedgauge.engine.backends.portable import Backend, Operation
+from embedgauge.engine.order import Integers, Relation
 from embedgauge.engine.space import Quantity, Space
 from embedgauge.engine.tiles import Tile
 
@@ -20,43 +19,59 @@ NOTHING = {torch.float32: -1e37, torch.float64: -1e300}
 
 
 class Among(NamedTuple):
-    closest: Kin
-    farthest: Kin
+    """The candidates that a reduction covers, by how they relate to the anchor."""
+
+    closest: Relation
+    farthest: Relation
+    # Leaves out the anchor's own group. Only for a batch that has groups.
+    outside_group: bool = False
+    # Keeps only the anchor's own half of the batch, or if False only the other half.
+    own_half: bool | None = None
 
 
-OTHERS = Among(Kin.SIBLING, Kin.STRANGER)
-POSITIVES = Among(Kin.SIBLING, Kin.PEER)
-NEGATIVES = Among(Kin.STRANGER, Kin.STRANGER)
-SIBLINGS = Among(Kin.SIBLING, Kin.SIBLING)
-PEERS = Among(Kin.PEER, Kin.PEER)
+OTHERS = Among(Relation.SAME_ROW, Relation.OTHER_CLASS)
+POSITIVES = Among(Relation.SAME_ROW, Relation.SAME_CLASS)
+NEGATIVES = Among(Relation.OTHER_CLASS, Relation.OTHER_CLASS)
+OWN_ROW = Among(Relation.SAME_ROW, Relation.SAME_ROW)
+POSITIVES_IN_OTHER_ROWS = Among(Relation.SAME_CLASS, Relation.SAME_CLASS)
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """What a fold may know of the sweep that it is part of."""
+class SweepContext:
+    """What a reduction may know of the sweep that it is part of."""
 
     space: Space
+    # Which of the space's anchors this sweep serves, ascending.
     anchors: Integers
     dtype: torch.dtype
+
+    @property
+    def backend(self) -> Backend:
+        return self.space.backend
+
+    @property
+    def positions(self) -> Integers:
+        """Where those anchors stand among the candidates."""
+        return self.space.order.anchors[self.anchors]
 
     def full(self, value: float, *width: int, dtype: torch.dtype = torch.float64) -> torch.Tensor:
         return torch.full((len(self.anchors), *width), value, dtype=dtype, device=self.space.device)
 
 
-class Patch(NamedTuple):
-    """A tile's values, which folds share and must not change."""
+class TileValues(NamedTuple):
+    """A tile's values, which reductions share and must not change."""
 
-    tile: Tile
+    where: Tile
     values: torch.Tensor
-    # Not 0 for the pairs that are not among the fold's; None if there are no such pairs.
+    # 1 for the pairs that are not among the reduction's, else 0; None if there are no such pairs.
     excluded: torch.Tensor | None
     scratch: torch.Tensor
 
     def sides(self) -> Iterator[tuple[slice, int]]:
         """The anchors that this tile serves, each with the axis to reduce."""
-        yield self.tile.rows, 1
-        if self.tile.mirrored:
-            yield self.tile.columns, 0
+        yield self.where.rows, 1
+        if self.where.mirrored:
+            yield self.where.columns, 0
 
     def masked(self, sign: int = 1) -> torch.Tensor:
         """The values, with excluded pairs below (or, for sign -1, above) all others."""
@@ -67,35 +82,38 @@ class Patch(NamedTuple):
 
 
 class Running(NamedTuple):
-    add: Callable[[Patch], None]
+    add: Callable[[TileValues], None]
     finish: Callable[[], torch.Tensor]
-    # Where a compiled kernel can stand in for `add`: what it is to do, and to which array.
+    # Where a backend's kernel may stand in for `add`: what it is to do, and to which array.
     simple: tuple[Operation, torch.Tensor] | None = None
 
 
-@dataclass(frozen=True)
-class Fold(ABC):
-    """Names a reduction, so that scores that need the same one share it."""
-
-    quantity: Quantity
-    among: Among
-    whole_rows: ClassVar[bool] = False
+class Reduction:
+    """Each kind is a frozen dataclass, so that scores that need equal reductions share one."""
 
     @property
     def width(self) -> int:
         """About how many numbers it keeps for each anchor."""
         return 1
 
-    @abstractmethod
-    def start(self, stage: Stage) -> Running: ...
-
-    @abstractmethod
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
         """Joins results for the same anchors over different pairs."""
+        return np.asarray(np.sum(shares, axis=0))
 
 
 @dataclass(frozen=True)
-class Extremes(Fold):
+class TileReduction(Reduction, ABC):
+    """One that takes its pairs a tile at a time, in any order."""
+
+    quantity: Quantity
+    among: Among
+
+    @abstractmethod
+    def start(self, context: SweepContext) -> Running: ...
+
+
+@dataclass(frozen=True)
+class Extremes(TileReduction):
     """The `count` largest values of sign · quantity, descending."""
 
     count: int = 1
@@ -105,20 +123,20 @@ class Extremes(Fold):
     def width(self) -> int:
         return self.count
 
-    def start(self, stage: Stage) -> Running:
-        best = stage.full(NOTHING[stage.dtype], self.count, dtype=stage.dtype)
+    def start(self, context: SweepContext) -> Running:
+        best = context.full(NOTHING[context.dtype], self.count, dtype=context.dtype)
 
-        def add_one(patch: Patch) -> None:
-            values = patch.masked(self.sign)
-            for anchors, axis in patch.sides():
+        def add_one(tile: TileValues) -> None:
+            values = tile.masked(self.sign)
+            for anchors, axis in tile.sides():
                 found = values.amax(axis) if self.sign > 0 else values.amin(axis).neg_()
                 best[anchors, 0].clamp_(min=found)
 
-        def add_many(patch: Patch) -> None:
-            values = patch.masked(self.sign)
+        def add_many(tile: TileValues) -> None:
+            values = tile.masked(self.sign)
             values = values if self.sign > 0 else -values
-            for anchors, axis in patch.sides():
-                keep_largest(best[anchors], values, axis)
+            for anchors, axis in tile.sides():
+                context.backend.keep_largest(best[anchors], values, axis)
 
         if self.count == 1:
             return Running(add_one, lambda: best, ("max" if self.sign > 0 else "max_negated", best))
@@ -131,17 +149,17 @@ class Extremes(Fold):
 
 
 @dataclass(frozen=True)
-class Argmax(Fold):
+class Argmax(TileReduction):
     """The largest value, and the position of the vector that gives it."""
 
-    def start(self, stage: Stage) -> Running:
-        best = stage.full(NOTHING[torch.float64], 2)
+    def start(self, context: SweepContext) -> Running:
+        best = context.full(NOTHING[torch.float64], 2)
 
-        def add(patch: Patch) -> None:
-            values = patch.masked()
-            for anchors, axis in patch.sides():
+        def add(tile: TileValues) -> None:
+            values = tile.masked()
+            for anchors, axis in tile.sides():
                 value, index = values.max(axis)
-                index += (patch.tile.columns if axis else patch.tile.rows).start
+                index += (tile.where.columns if axis else tile.where.rows).start
                 found = torch.stack([value.double(), index.double()], dim=1)
                 best[anchors] = found.where(found[:, :1] > best[anchors, :1], best[anchors])
 
@@ -153,51 +171,48 @@ class Argmax(Fold):
 
 
 @dataclass(frozen=True)
-class Sum(Fold):
-    def start(self, stage: Stage) -> Running:
-        total = stage.full(0)
+class Sum(TileReduction):
+    def start(self, context: SweepContext) -> Running:
+        total = context.full(0)
 
-        def add(patch: Patch) -> None:
-            values = patch.values
-            if patch.excluded is not None:
-                values = torch.addcmul(values, values, patch.excluded, value=-1, out=patch.scratch)
-            for anchors, axis in patch.sides():
+        def add(tile: TileValues) -> None:
+            values = tile.values
+            if tile.excluded is not None:
+                values = torch.addcmul(values, values, tile.excluded, value=-1, out=tile.scratch)
+            for anchors, axis in tile.sides():
                 total[anchors].add_(values.sum(axis))
 
         return Running(add, lambda: total, ("sum", total))
 
-    def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
-        return np.asarray(np.sum(shares, axis=0))
-
 
 @dataclass(frozen=True)
-class LogSumExp(Fold):
+class LogSumExp(TileReduction):
     """In bits, as the logits are."""
 
-    def start(self, stage: Stage) -> Running:
+    def start(self, context: SweepContext) -> Running:
         # Powers that can neither overflow nor vanish need no shift, so one serves both axes.
-        safe_bits = 100 if stage.dtype == torch.float32 else 900
-        if stage.space.gallery.magnitudes(self.quantity).max() < safe_bits:
-            return self._unshifted(stage)
-        total = stage.full(NOTHING[torch.float64])
+        safe_bits = 100 if context.dtype == torch.float32 else 900
+        if context.space.magnitudes(self.quantity).max() < safe_bits:
+            return self._unshifted(context)
+        total = context.full(NOTHING[torch.float64])
 
-        def add(patch: Patch) -> None:
-            for anchors, axis in patch.sides():
-                values = patch.masked()
+        def add(tile: TileValues) -> None:
+            for anchors, axis in tile.sides():
+                values = tile.masked()
                 peak = values.amax(axis, keepdim=True)
                 # The floor keeps clear of subnormal numbers, which are slow.
-                powers = torch.sub(values, peak, out=patch.scratch).clamp_(min=-safe_bits).exp2_()
+                powers = torch.sub(values, peak, out=tile.scratch).clamp_(min=-safe_bits).exp2_()
                 found = powers.sum(axis).double().log2_().add_(peak.squeeze(axis))
                 torch.logaddexp2(total[anchors], found, out=total[anchors])
 
         return Running(add, lambda: total)
 
-    def _unshifted(self, stage: Stage) -> Running:
-        total = stage.full(0)
+    def _unshifted(self, context: SweepContext) -> Running:
+        total = context.full(0)
 
-        def add(patch: Patch) -> None:
-            powers = torch.exp2(patch.masked(), out=patch.scratch)
-            for anchors, axis in patch.sides():
+        def add(tile: TileValues) -> None:
+            powers = torch.exp2(tile.masked(), out=tile.scratch)
+            for anchors, axis in tile.sides():
                 total[anchors].add_(powers.sum(axis))
 
         return Running(add, total.log2, ("sum_exp2", total))

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from embedgauge.batch.search import NONE, SearchBatch
+from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats, Integers, Vectors
 from embedgauge.scores.table import Metric
@@ -299,9 +300,7 @@ class Ranker:
 
 
 def start_ranker(batch: SearchBatch, metric: Metric, depth: int, device: torch.device) -> Ranker:
-    from embedgauge.engine.devices import COMPILED_ON
-
-    if device.type not in COMPILED_ON:
+    if not isinstance(backend_for(device), LlvmBackend):
         return Ranker(batch, metric, depth, device)
     from embedgauge.engine.search_kernel import CompiledRanker
 

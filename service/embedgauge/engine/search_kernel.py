@@ -6,7 +6,7 @@ in doubt. With VNNI, 8 bits multiply at four times that rate. Without it they ar
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, reduce
 from itertools import product
 from typing import Any
@@ -29,7 +29,7 @@ from embedgauge.engine.search import (
     Rounded,
     Screen,
 )
-from embedgauge.engine.threads import available_lanes, run_lanes
+from embedgauge.engine.threads import available_threads, run_threads
 from embedgauge.scores.table import Metric
 
 _FEATURES = llvm.get_host_cpu_features()
@@ -152,7 +152,7 @@ class _Kernel(Program):
         table = np.array([address(arrays[name]) for name in self._arrays], np.uint64)
         worth = rows * dimensions * cost // _VALUES_WORTH_A_THREAD
         threads, caller = (
-            max(1, min(available_lanes(torch.device("cpu")), worth)),
+            max(1, min(available_threads(torch.device("cpu")), worth)),
             threading.get_ident(),
         )
         turns = threads * (-(-rows // (threads * _QUERIES_AT_ONCE)) if progress else 1)
@@ -168,7 +168,7 @@ class _Kernel(Program):
                 if progress and threading.get_ident() == caller:
                     progress(last / rows)
 
-        run_lanes(work, threads)
+        run_threads(work, threads)
 
     def array(self, name: str) -> Any:
         if name not in self._arrays:
@@ -186,9 +186,6 @@ class _Kernel(Program):
         """`intrinsic`, for numbers."""
         found = self.intrinsic(name, *(self.spread(value, 1) for value in values))
         return self.bitcast(found, values[0].type)
-
-    def shuffle(self, vector: Any, lanes: Iterable[int]) -> Any:
-        return self._pick(vector, list(lanes))
 
     def doubles(self, vector: Any, index: Any, lanes: int) -> Any:
         narrow = self.read(vector, index, ir.VectorType(_FLOAT, lanes))

@@ -5,25 +5,30 @@ Distances, dot products and cosines all follow from the one centred product, thr
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 import torch
 
-from embedgauge.engine.devices import allocate, upload
+from embedgauge.engine.devices import allocate, row_chunks, upload
 from embedgauge.engine.order import Floats, Integers, SweepOrder, Vectors
 from embedgauge.engine.threads import over_rows
-from embedgauge.scores.table import Similarity
 
 _SAMPLE = 63
+# On the CPU, coordinates beyond this size are gathered anew for each tile and never held whole.
+LARGEST_COPY_BYTES = 1 << 27
+
+Block = Callable[[slice], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Logits:
     """Similarity over temperature, in bits: exp2 is twice as fast as exp."""
 
-    similarity: Similarity
+    similarity: Literal["dot", "cosine"]
     temperature: float
 
 
@@ -43,29 +48,46 @@ class Form:
     gain: Floats | None = None
 
 
-class Cloud:
-    """Vectors in sweep order, measured from `centre`, or from the origin without one."""
+class CentredVectors:
+    """Some of the vectors, in that order, measured from `centre` or else from the origin."""
 
-    def __init__(self, vectors: Vectors, order: Integers, centre: torch.Tensor | None) -> None:
+    def __init__(self, vectors: Vectors, source: Integers, centre: torch.Tensor | None) -> None:
         self._vectors, self._centre = vectors, centre
-        self._order = upload(order, vectors.raw.device)
-        self._coordinates: dict[torch.dtype, torch.Tensor] = {}
-        self.lengths: Floats = vectors.lengths[order]
+        self._source = upload(source, vectors.raw.device)
+        self._copies: dict[torch.dtype, torch.Tensor] = {}
+        self.lengths: Floats = vectors.lengths[source]
         self.radii: Floats = self.lengths
         if centre is not None:
 
             def measure(rows: slice) -> torch.Tensor:
-                chunk = self._exact(rows)
+                chunk = vectors.exact(self._source[rows]).sub_(centre)
                 return torch.stack([chunk.norm(dim=1), (chunk * centre).sum(dim=1)])
 
-            measured = over_rows(measure, vectors.raw)
+            measured = over_rows(measure, vectors.raw[: len(source)])
             self.radii, self._along_centre = torch.cat(measured, dim=1).numpy(force=True)
 
-    def coordinates(self, dtype: torch.dtype) -> torch.Tensor:
-        if dtype not in self._coordinates:
-            self._coordinates.clear()
-            self._coordinates[dtype] = self._gather(dtype)
-        return self._coordinates[dtype]
+    def is_held_whole(self, dtype: torch.dtype) -> bool:
+        raw = self._vectors.raw
+        return (
+            not raw.is_cpu
+            or len(self._source) * raw.shape[1] * dtype.itemsize <= LARGEST_COPY_BYTES
+        )
+
+    def coordinates(
+        self, dtype: torch.dtype, chosen: Integers | None = None
+    ) -> Callable[[], Block]:
+        """Of the `chosen` vectors, or all. Each thread calls this for a reader of its own."""
+        some = chosen is not None and len(chosen) < len(self._source)
+        which = upload(chosen, self._source.device) if chosen is not None and some else slice(None)
+        if not self.is_held_whole(dtype):
+            return partial(self._reader, self._source[which], dtype)
+        if dtype not in self._copies:
+            self._copies.clear()
+            whole = self._empty(len(self._source), dtype)
+            over_rows(lambda rows: self._gather(self._source[rows], whole[rows]), whole)
+            self._copies[dtype] = whole
+        held = self._copies[dtype][which]
+        return lambda: held.__getitem__
 
     def form(self, quantity: Quantity) -> Form:
         if isinstance(quantity, Closeness):
@@ -79,67 +101,99 @@ class Cloud:
             return Form(None, gain)
         return Form(self._along_centre + float(self._centre.square().sum()) / 2, gain)
 
-    def magnitudes(self, quantity: Quantity) -> Floats:
-        """For each anchor, a bound on the terms that make up the quantity, and so on its value."""
-        form = self.form(quantity)
-        gain = np.ones_like(self.radii) if form.gain is None else form.gain
-        reach = self.radii * gain
-        terms: Floats = reach * reach.max()
-        if form.shift is not None:
-            shift = np.abs(form.shift) * gain
-            terms += shift * gain.max() + gain * shift.max()
-        return terms
-
     def with_itself(self, quantity: Quantity) -> Floats:
         form = self.form(quantity)
         product = self.radii**2 + (0 if form.shift is None else 2 * form.shift)
         return product * (1 if form.gain is None else form.gain**2)
 
-    def _exact(self, rows: slice) -> torch.Tensor:
-        chunk = self._vectors.exact(self._order[rows])
-        return chunk if self._centre is None else chunk.sub_(self._centre)
+    def _reader(self, source: torch.Tensor, dtype: torch.dtype) -> Block:
+        """Its block holds until it is asked for another."""
+        buffer, held = self._empty(0, dtype), slice(0)
 
-    def _gather(self, dtype: torch.dtype) -> torch.Tensor:
-        raw = self._vectors.raw
-        coordinates = allocate(raw.shape, dtype, raw.device)
-        if dtype == raw.dtype and self._centre is None and not self._vectors.normalize:
-            return torch.index_select(raw, 0, self._order, out=coordinates)
-        over_rows(lambda rows: coordinates[rows].copy_(self._exact(rows)), raw)
-        return coordinates
+        def read(rows: slice) -> torch.Tensor:
+            nonlocal buffer, held
+            wanted = source[rows]
+            if rows != held:
+                buffer = buffer if len(buffer) >= len(wanted) else self._empty(len(wanted), dtype)
+                block, held = buffer[: len(wanted)], rows
+                for chunk in row_chunks(block):
+                    self._gather(wanted[chunk], block[chunk])
+            return buffer[: len(wanted)]
+
+        return read
+
+    def _empty(self, rows: int, dtype: torch.dtype) -> torch.Tensor:
+        return allocate((rows, self._vectors.raw.shape[1]), dtype, self._source.device)
+
+    def _gather(self, source: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        raw, centre = self._vectors.raw, self._centre
+        if self._vectors.normalize:
+            exact = self._vectors.exact(source)
+            return out.copy_(exact if centre is None else exact.sub_(centre))
+        if out.dtype == raw.dtype:
+            torch.index_select(raw, 0, source, out=out)
+        else:
+            out.copy_(raw.index_select(0, source))
+        # The centre is made of the vectors' own values, so float32 holds it exactly.
+        return out if centre is None else out.sub_(centre.to(out.dtype))
 
 
 class Space:
-    """The `gallery` holds the batch; the `anchors` are the same, unless others do the querying."""
+    """Anchors against candidates. The candidates are the vectors that `order` covers.
 
-    def __init__(
-        self, layout: SweepOrder, vectors: Vectors, queries: Vectors | None = None
-    ) -> None:
-        self.layout = layout
+    The anchors are all or some of them, or the `queries` that stand in for those.
+    """
+
+    def __init__(self, order: SweepOrder, vectors: Vectors, queries: Vectors | None = None) -> None:
+        self.order, self.vectors, self.backend = order, vectors, vectors.backend
         self.device = vectors.raw.device
         self.dimensions = vectors.raw.shape[1]
-        spaced = np.linspace(0, layout.size - 1, min(_SAMPLE, layout.size)).astype(np.int64)
-        sample = vectors.exact(upload(layout.order[spaced], self.device)).numpy(force=True)
+        spaced = np.linspace(0, order.size - 1, min(_SAMPLE, order.size)).astype(np.int64)
+        sample = vectors.exact(upload(order.source[spaced], self.device)).numpy(force=True)
         # A median is one of the values, so whole numbers stay whole and ties stay ties.
         median = np.sort(sample, axis=0)[len(sample) // 2]
         self.offset = float(np.linalg.norm(median))
         has_offset = np.median(np.linalg.norm(sample - median, axis=1)) < 0.7 * self.offset
         centre = upload(median, self.device) if has_offset else None
-        self.gallery = Cloud(vectors, layout.order, centre)
+        self.candidates = CentredVectors(vectors, order.source, centre)
         # Each vector's distance from the median, or its length where that is of the same size.
-        self.spread = self.gallery.radii
+        self.spread = self.candidates.radii
         # Centring would drown the direction of a vector far shorter than the centre.
-        if has_offset and ((vectors.lengths > 0) & (vectors.lengths < self.offset / 4)).any():
+        lengths = self.candidates.lengths
+        if has_offset and ((lengths > 0) & (lengths < self.offset / 4)).any():
             centre = None
-            self.gallery = Cloud(vectors, layout.order, centre)
-        self.anchors = Cloud(queries, layout.order, centre) if queries else self.gallery
+            self.candidates = CentredVectors(vectors, order.source, centre)
+        self.queries_itself = queries is None
+        self.symmetric = self.queries_itself and len(order.anchors) == order.size
+        self.anchors = (
+            self.candidates
+            if self.symmetric
+            else CentredVectors(queries or vectors, order.source[order.anchors], centre)
+        )
         self._sample = sample if centre is None else sample - median
+        self._magnitudes: dict[Quantity, Floats] = {}
 
     @cached_property
     def suits_float32(self) -> bool:
         """Whether float32 products stay in range, and their roundings can be expected to cancel."""
-        sizes = np.concatenate([self.gallery.radii, self.gallery.lengths, self.anchors.radii])
+        sizes = np.concatenate([self.candidates.radii, self.candidates.lengths, self.anchors.radii])
         in_range = sizes.max() < 1e12 and sizes.min(where=sizes > 0, initial=1) > 1e-12
         return bool(in_range) and not _is_quantised(self._sample) and _sums_well(self._sample)
+
+    def magnitudes(self, quantity: Quantity) -> Floats:
+        """For each anchor, a bound on the terms that make up the quantity, and so on its value."""
+
+        def factors(side: CentredVectors) -> tuple[Floats, Floats, Floats]:
+            form = side.form(quantity)
+            gain = np.ones_like(side.radii) if form.gain is None else form.gain
+            return side.radii * gain, gain * (0 if form.shift is None else np.abs(form.shift)), gain
+
+        if quantity not in self._magnitudes:
+            own = factors(self.anchors)
+            others = own if self.symmetric else factors(self.candidates)
+            reach, shift, gain = (factor.max() for factor in others)
+            self._magnitudes[quantity] = own[0] * reach + own[1] * gain + own[2] * shift
+        return self._magnitudes[quantity]
 
 
 def product_error(dtype: torch.dtype, dimensions: int) -> float:

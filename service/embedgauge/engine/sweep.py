@@ -1,85 +1,254 @@
-"""The sweep: one matrix product for each tile, shared by every fold."""
+"""The sweep: one matrix product for each tile, shared by every reduction that has pairs in it.
+
+Nothing in the work on a tile reads from the device, so a GPU never waits for the host.
+"""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.engine.order import Integers
-from embedgauge.engine.reducer import Operands, Reducer
-from embedgauge.engine.reductions import Fold, Stage
-from embedgauge.engine.space import Space
-from embedgauge.engine.threads import available_lanes, run_lanes
-from embedgauge.engine.tiles import TileShape, panels, share_of, triangle
+from embedgauge.engine.backends.portable import Kernel, Operand, Step
+from embedgauge.engine.compute import Progress
+from embedgauge.engine.devices import upload
+from embedgauge.engine.order import Floats, Integers, Relation
+from embedgauge.engine.ranks import WholeRows
+from embedgauge.engine.reductions import Among, Reduction, SweepContext, TileReduction, TileValues
+from embedgauge.engine.space import Quantity, Space
+from embedgauge.engine.threads import available_threads, run_threads
+from embedgauge.engine.tiles import Tile, TileShape, share_of, strips, triangle
 
-Readings = dict[Fold, NDArray[Any]]
-Progress = Callable[[float], None]
+# What each reduction left, with a row for each anchor.
+Reduced = dict[Reduction, NDArray[Any]]
 
-_PAIRS_WORTH_A_LANE = 1 << 18
-_STATE_OF_ALL_LANES = 1 << 25
+_PAIRS_WORTH_A_THREAD = 1 << 18
+_STATE_OF_ALL_THREADS = 1 << 25
+# Of the coordinates that a thread gathers for one side of a tile.
+_MOST_VALUES_IN_A_BLOCK = 1 << 22
 
 
 def sweep(
     space: Space,
-    folds: Collection[Fold],
+    reductions: Collection[Reduction],
     dtype: torch.dtype,
     *,
     anchors: Integers | None = None,
     share: tuple[int, int] = (0, 1),
     progress: Progress | None = None,
-) -> Readings:
-    """Reads the folds for `anchors`, or for all, with smaller tiles if memory runs out.
+) -> Reduced:
+    """Runs the reductions for some of the space's `anchors`, or for all.
 
     `share` is (index, count): that part of the pairs alone, for `merge` to join with the others.
+    If memory runs out, it starts again with smaller tiles.
     """
-    if not folds:
+    by_tile = [each for each in reductions if isinstance(each, TileReduction)]
+    if whole_rows := WholeRows.of(reductions):
+        by_tile.append(whole_rows)
+    if not by_tile:
         return {}
-    size, whole_rows = space.layout.size, any(fold.whole_rows for fold in folds)
-    symmetric = anchors is None and space.anchors is space.gallery and not whole_rows
-    stage = Stage(space, np.arange(size) if anchors is None else anchors, dtype)
-    state = len(stage.anchors) * sum(fold.width for fold in folds)
-    pairs = len(stage.anchors) * size // share[1]
-    lanes = min(available_lanes(space.device), pairs // _PAIRS_WORTH_A_LANE)
-    lanes = lanes if 0 < lanes * state <= _STATE_OF_ALL_LANES else 1
-    fractions, caller = [0.0] * lanes, threading.get_ident()
+    order, symmetric = space.order, space.symmetric and anchors is None and not whole_rows
+    anchors = np.arange(len(order.anchors)) if anchors is None else anchors
+    context = SweepContext(space, anchors, dtype)
+    state = len(anchors) * sum(each.width for each in by_tile)
+    pairs = len(anchors) * order.size // share[1]
+    threads = min(available_threads(space.device), pairs // _PAIRS_WORTH_A_THREAD)
+    threads = threads if 0 < threads * state <= _STATE_OF_ALL_THREADS else 1
+    fractions, caller = [0.0] * threads, threading.get_ident()
 
-    def read(lane: int, stop: threading.Event) -> Readings:
-        part = share_of(len(stage.anchors), share[0] * lanes + lane, share[1] * lanes, symmetric)
-        layout, reducer = space.layout, Reducer(operands, folds, shape)
-        tiles = list(
-            triangle(layout, shape, part)
+    def run(shape: TileShape, thread: int, stop: threading.Event) -> Reduced:
+        part = share_of(len(anchors), share[0] * threads + thread, share[1] * threads, symmetric)
+        reducer = TileReducer(operands, by_tile, shape)
+        tiles = (
+            triangle(order, shape, part)
             if symmetric
-            else panels(layout, shape, stage.anchors, part)
+            else strips(order, shape, context.positions, part)
         )
-        for done, tile in enumerate(tiles, start=1):
+        done, total = 0, len(part) * (order.size - symmetric * (part.start + part.stop) / 2)
+        for tile in tiles:
             if stop.is_set():
                 break
             reducer.visit(tile)
-            fractions[lane] = done / len(tiles)
+            done += tile.shape[0] * tile.shape[1]
+            fractions[thread] = min(1, done / total)
             if progress and threading.get_ident() == caller:
-                progress(sum(fractions) / lanes)
-        return {fold: found.numpy(force=True) for fold, found in reducer.finish().items()}
+                progress(sum(fractions) / threads)
+        return {each: found.numpy(force=True) for each, found in reducer.finish().items()}
 
-    operands = Operands(stage, folds)
-    shape = TileShape.for_device(space.device, size, lanes, whole_rows=whole_rows)
+    operands = Operands(context, by_tile)
+    shape = TileShape.for_device(space.device, order.size, threads, whole_rows=bool(whole_rows))
+    if not space.candidates.is_held_whole(dtype):
+        shape = shape.at_most(max(64, _MOST_VALUES_IN_A_BLOCK // space.dimensions))
+    reduced = _within_memory(lambda tile: merge(run_threads(partial(run, tile), threads)), shape)
+    if whole_rows:
+        reduced |= whole_rows.split(reduced.pop(whole_rows))
+    if progress:
+        progress(1)
+    return reduced
+
+
+def merge(parts: Sequence[Reduced]) -> Reduced:
+    if len(parts) == 1:
+        return parts[0]
+    return {each: each.merge([part[each] for part in parts]) for each in parts[0]}
+
+
+def _within_memory(attempt: Callable[[TileShape], Reduced], shape: TileShape) -> Reduced:
     while True:
         try:
-            readings = merge(run_lanes(read, lanes))
-            break
+            return attempt(shape)
         except torch.OutOfMemoryError:
             if shape == shape.halved():
                 raise
         shape = shape.halved()
         torch.cuda.empty_cache()
-    if progress:
-        progress(1)
-    return readings
 
 
-def merge(parts: Sequence[Readings]) -> Readings:
-    if len(parts) == 1:
-        return parts[0]
-    return {fold: fold.merge([part[fold] for part in parts]) for fold in parts[0]}
+class Operands:
+    """What every tile of a sweep reads, on the device."""
+
+    def __init__(self, context: SweepContext, reductions: Collection[TileReduction]) -> None:
+        self.context, space, order = context, context.space, context.space.order
+        self.read_candidates = space.candidates.coordinates(context.dtype)
+        self.read_anchors = space.anchors.coordinates(context.dtype, context.anchors)
+        self.arrays: list[torch.Tensor] = []
+        everyone = np.arange(order.size)
+        self._relations = {
+            relation: self._load_codes(order.codes(relation, everyone))
+            for relation in Relation
+            if relation < Relation.OTHER_CLASS
+        }
+        self._halves = self._load_codes(order.halves)
+        self._groups = () if order.groups is None else (self._load_codes(order.groups),)
+        self.shifts: dict[Quantity, Operand | None] = {}
+        self.gains: dict[Quantity, Operand | None] = {}
+        for quantity in dict.fromkeys(each.quantity for each in reductions):
+            left, right = space.anchors.form(quantity), space.candidates.form(quantity)
+            self.shifts[quantity] = self._load_factor(left.shift, right.shift)
+            self.gains[quantity] = self._load_factor(left.gain, right.gain)
+
+    def within(self, tile: Tile, operand: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+        by_row, by_column = self.arrays[operand.rows], self.arrays[operand.columns]
+        return by_row[tile.rows, None], by_column[tile.columns]
+
+    def exclusions(
+        self, tile: Tile, among: Among
+    ) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
+        """Codes that rule out the tile's pairs by being equal, and by being unequal."""
+        same, other = list(self._groups if among.outside_group else ()), []
+        if tile.closest < among.closest:
+            same.append(self._relations[Relation(among.closest - 1)])
+        if tile.farthest > among.farthest:
+            other.append(self._relations[among.farthest])
+        if among.own_half is not None:
+            (other if among.own_half else same).append(self._halves)
+        return tuple(same), tuple(other)
+
+    def _load_codes(self, codes: Integers) -> Operand:
+        return self._load(codes[self.context.positions], codes)
+
+    def _load_factor(self, anchors: Floats | None, candidates: Floats | None) -> Operand | None:
+        if anchors is None or candidates is None:
+            return None
+        return self._load(anchors[self.context.anchors], candidates)
+
+    def _load(self, *sides: NDArray[Any]) -> Operand:
+        context = self.context
+        self.arrays += [upload(side, context.space.device).to(context.dtype) for side in sides]
+        return Operand(len(self.arrays) - 2, len(self.arrays) - 1)
+
+
+class _Recipe(NamedTuple):
+    """What to do with one kind of tile."""
+
+    kernel: Kernel | None
+    in_torch: dict[Quantity, list[TileReduction]]
+    # The first of those quantities, where the kernel leaves its values behind.
+    stored: Quantity | None = None
+
+
+class TileReducer:
+    """One thread's work: a tile's product, then every reduction that has pairs in it."""
+
+    def __init__(
+        self, operands: Operands, reductions: Collection[TileReduction], shape: TileShape
+    ) -> None:
+        self._operands, context = operands, operands.context
+        self._anchors, self._candidates = operands.read_anchors(), operands.read_candidates()
+        self._running = {each: each.start(context) for each in reductions}
+        self._recipes: dict[tuple[Relation, Relation, bool], _Recipe] = {}
+        height = min(shape.rows, len(context.anchors))
+        width = min(max(shape.rows, shape.columns), context.space.order.size)
+        self._buffers = operands.arrays[0].new_empty(3, height * width)
+
+    def visit(self, tile: Tile) -> None:
+        height, width = tile.shape
+        kind = tile.closest, tile.farthest, tile.mirrored
+        if kind not in self._recipes:
+            self._recipes[kind] = self._recipe(tile)
+        kernel, in_torch, stored = self._recipes[kind]
+        product, values, scratch = self._buffers[:, : height * width].view(3, height, width)
+        torch.mm(self._anchors(tile.rows), self._candidates(tile.columns).T, out=product)
+        if kernel:
+            kernel(product, tile.rows, tile.columns)
+        masks: dict[Among, torch.Tensor | None] = {}
+        for quantity, reductions in in_torch.items():
+            found = (
+                values if quantity == stored else self._evaluate(tile, quantity, product, values)
+            )
+            for each in reductions:
+                if each.among not in masks:
+                    masks[each.among] = self._mask(tile, each.among, product)
+                self._running[each].add(TileValues(tile, found, masks[each.among], scratch))
+
+    def finish(self) -> dict[Reduction, torch.Tensor]:
+        return {each: running.finish() for each, running in self._running.items()}
+
+    def _recipe(self, tile: Tile) -> _Recipe:
+        operands, backend = self._operands, self._operands.context.backend
+        arrays, steps = [*operands.arrays], []
+        in_torch: dict[Quantity, list[TileReduction]] = {}
+        for each, running in self._running.items():
+            if each.among.closest > tile.farthest or each.among.farthest < tile.closest:
+                continue
+            if running.simple and running.simple[0] in backend.operations:
+                operation, state = running.simple
+                form = operands.shifts[each.quantity], operands.gains[each.quantity]
+                exclusions = operands.exclusions(tile, each.among)
+                steps.append(Step(operation, len(arrays), *form, *exclusions))
+                arrays.append(state)
+            else:
+                in_torch.setdefault(each.quantity, []).append(each)
+        if not steps:
+            return _Recipe(None, in_torch)
+        stored = next(iter(in_torch), None) if "store" in backend.operations else None
+        if stored:
+            steps.append(
+                Step("store", len(arrays), operands.shifts[stored], operands.gains[stored])
+            )
+            arrays.append(self._buffers[1])
+        return _Recipe(backend.fuse(steps, arrays, tile.mirrored), in_torch, stored)
+
+    def _evaluate(
+        self, tile: Tile, quantity: Quantity, product: torch.Tensor, out: torch.Tensor
+    ) -> torch.Tensor:
+        if shift := self._operands.shifts[quantity]:
+            by_row, by_column = self._operands.within(tile, shift)
+            product = torch.add(product, by_column, out=out).add_(by_row)
+        if gain := self._operands.gains[quantity]:
+            by_row, by_column = self._operands.within(tile, gain)
+            product = torch.mul(product, by_column, out=out).mul_(by_row)
+        return product
+
+    def _mask(self, tile: Tile, among: Among, like: torch.Tensor) -> torch.Tensor | None:
+        # Masks are floats because torch's boolean kernels are ten times slower on the CPU.
+        comparisons = zip((torch.eq, torch.ne), self._operands.exclusions(tile, among), strict=True)
+        masks = [
+            compare(*self._operands.within(tile, codes), out=torch.empty_like(like))
+            for compare, groupings in comparisons
+            for codes in groupings
+        ]
+        return reduce(lambda mask, more: mask.clamp_(min=more), masks) if masks else None

@@ -22,20 +22,20 @@ if sys.platform == "linux" and torch.backends.openmp.is_available():  # type: ig
     _parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 
 
-def available_lanes(device: torch.device) -> int:
+def available_threads(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" and _parallel else 1
 
 
 def over_rows(task: Callable[[slice], torch.Tensor], matrix: torch.Tensor) -> list[torch.Tensor]:
     """The task's result for each chunk of the matrix's rows, in order."""
     chunks = row_chunks(matrix)
-    count = min(available_lanes(matrix.device), len(chunks))
-    done = run_lanes(lambda lane, _: [task(rows) for rows in chunks[lane::count]], count)
+    count = min(available_threads(matrix.device), len(chunks))
+    done = run_threads(lambda thread, _: [task(rows) for rows in chunks[thread::count]], count)
     return [done[index % count][index // count] for index in range(len(chunks))]
 
 
-def run_lanes(task: Callable[[int, threading.Event], _Result], count: int) -> list[_Result]:
-    """Each lane's result. When one raises, the event asks the others to stop."""
+def run_threads(task: Callable[[int, threading.Event], _Result], count: int) -> list[_Result]:
+    """Each thread's result. When one raises, the event asks the others to stop."""
     stop = threading.Event()
     if count == 1:
         return [task(0, stop)]
@@ -44,8 +44,8 @@ def run_lanes(task: Callable[[int, threading.Event], _Result], count: int) -> li
     def body(_: object) -> None:
         try:
             with torch.inference_mode():
-                for lane in waiting:
-                    results[lane] = task(lane, stop)
+                for thread in waiting:
+                    results[thread] = task(thread, stop)
         except BaseException as failure:  # An exception cannot cross into C.
             failures.append(failure)
             stop.set()
@@ -53,4 +53,4 @@ def run_lanes(task: Callable[[int, threading.Event], _Result], count: int) -> li
     _parallel(_Body(body), None, count, 0)
     if failures:
         raise failures[0]
-    return [results[lane] for lane in range(count)]
+    return [results[thread] for thread in range(count)]

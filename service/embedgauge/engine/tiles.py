@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import torch
 
-from embedgauge.engine.order import Integers, Kin, SweepOrder
+from embedgauge.engine.order import Integers, Relation, SweepOrder
 
 # About as many tile-sized buffers as are alive at once, masks and sorting included.
 _BUFFERS = 16
-_CPU_PANEL_PAIRS = 1 << 26
+_CPU_WHOLE_ROW_PAIRS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class TileShape:
 
     @classmethod
     def for_device(
-        cls, device: torch.device, size: int, lanes: int, *, whole_rows: bool
+        cls, device: torch.device, size: int, threads: int, *, whole_rows: bool
     ) -> "TileShape":
         """With `whole_rows`, the distances from a tile's rows to all `size` vectors are kept."""
         if device.type != "cuda":
             rows, columns = _cpu_tile(size)
-            fitting = max(1, _CPU_PANEL_PAIRS // (size * lanes))
+            fitting = max(1, _CPU_WHOLE_ROW_PAIRS // (size * threads))
             return cls(min(rows, fitting) if whole_rows else rows, columns)
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return cls.within(torch.cuda.mem_get_info(device)[0] + unused, size, whole_rows=whole_rows)
@@ -41,18 +41,21 @@ class TileShape:
             rows = max(1, min(rows, pairs // size))
         return cls(rows, pairs // rows)
 
+    def at_most(self, side: int) -> "TileShape":
+        return TileShape(min(self.rows, side), min(self.columns, side))
+
     def halved(self) -> "TileShape":
         return TileShape(max(1, self.rows // 2), max(1, self.columns // 2))
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` counts anchors, `columns` the gallery. Its pairs are `closest` to `farthest` kin."""
+    """`rows` counts anchors, `columns` candidates. Its pairs relate as `closest` to `farthest`."""
 
     rows: slice
     columns: slice
-    closest: Kin
-    farthest: Kin
+    closest: Relation
+    farthest: Relation
     # A mirrored tile also stands for its transpose.
     mirrored: bool
 
@@ -61,30 +64,39 @@ class Tile:
         return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
 
 
-def triangle(layout: SweepOrder, shape: TileShape, anchors: range) -> Iterator[Tile]:
+def triangle(order: SweepOrder, shape: TileShape, anchors: range) -> Iterator[Tile]:
     """Each pair whose earlier vector is among `anchors`, once."""
     start = anchors.start
     while start < anchors.stop:
         stop = min(start + shape.rows, anchors.stop)
-        # Ending on a class's edge leaves the tiles beside the diagonal with strangers only.
+        # Ending on a class's edge leaves the tiles beside the diagonal with negatives only.
         if stop < anchors.stop:
-            edge = layout.span(Kin.PEER, stop).start
+            edge = order.span(Relation.SAME_CLASS, stop).start
             stop = edge if edge > start + shape.rows // 2 else stop
         rows, ends = slice(start, stop), (start, stop - 1)
-        yield Tile(rows, rows, *_kinship(layout, ends, rows), mirrored=False)
-        cuts = [stop, *(layout.span(kin, stop - 1).stop for kin in (Kin.SIBLING, Kin.PEER))]
-        for columns in _pieces([*cuts, layout.size], shape.columns):
-            yield Tile(rows, columns, *_kinship(layout, ends, columns), mirrored=True)
+        yield Tile(rows, rows, *_relations(order, ends, rows), mirrored=False)
+        cuts = [
+            stop,
+            *(
+                order.span(relation, stop - 1).stop
+                for relation in (Relation.SAME_ROW, Relation.SAME_CLASS)
+            ),
+        ]
+        for columns in _pieces([*cuts, order.size], shape.columns):
+            yield Tile(rows, columns, *_relations(order, ends, columns), mirrored=True)
         start = stop
 
 
-def panels(layout: SweepOrder, shape: TileShape, anchors: Integers, part: range) -> Iterator[Tile]:
+def strips(order: SweepOrder, shape: TileShape, anchors: Integers, part: range) -> Iterator[Tile]:
     """That part of `anchors`, which ascend, against every vector, from left to right."""
     for rows in _pieces([part.start, part.stop], shape.rows):
         ends = int(anchors[rows.start]), int(anchors[rows.stop - 1])
-        kindred = layout.span(Kin.PEER, ends[0]).start, layout.span(Kin.PEER, ends[1]).stop
-        for columns in _pieces([0, *kindred, layout.size], shape.columns):
-            yield Tile(rows, columns, *_kinship(layout, ends, columns), mirrored=False)
+        own_classes = (
+            order.span(Relation.SAME_CLASS, ends[0]).start,
+            order.span(Relation.SAME_CLASS, ends[1]).stop,
+        )
+        for columns in _pieces([0, *own_classes, order.size], shape.columns):
+            yield Tile(rows, columns, *_relations(order, ends, columns), mirrored=False)
 
 
 def share_of(size: int, index: int, count: int, symmetric: bool) -> range:
@@ -113,15 +125,17 @@ def _pieces(cuts: list[int], longest: int) -> Iterator[slice]:
             yield slice(*(start + (stop - start) * end // count for end in (piece, piece + 1)))
 
 
-def _kinship(layout: SweepOrder, ends: tuple[int, int], columns: slice) -> tuple[Kin, Kin]:
+def _relations(
+    order: SweepOrder, ends: tuple[int, int], columns: slice
+) -> tuple[Relation, Relation]:
     """The closest and farthest that anchors between `ends` can be to those columns."""
-    closest = farthest = Kin.STRANGER
-    for kin in (Kin.PEER, Kin.SIBLING, Kin.SELF):
+    closest = farthest = Relation.OTHER_CLASS
+    for relation in (Relation.SAME_CLASS, Relation.SAME_ROW, Relation.SAME_VECTOR):
         top, bottom, left, right = (
-            layout.group(kin, position) for position in (*ends, columns.start, columns.stop - 1)
+            order.codes(relation, position) for position in (*ends, columns.start, columns.stop - 1)
         )
         if top <= right and left <= bottom:
-            closest = kin
+            closest = relation
         if top == bottom == left == right:
-            farthest = kin
+            farthest = relation
     return closest, farthest

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
-from embedgauge.batch.labels import Label, Labels
+from embedgauge.batch.labels import MISSING, Label, Labels, shorten
 from embedgauge.scores.measurement import Measurement, Neighbours
 from embedgauge.wire.explanation import (
     ClassReport,
@@ -23,7 +23,6 @@ MOST_TABLE_ROWS = 100
 MOST_HARD_ROWS = 200
 MOST_DUPLICATE_GROUPS = 20
 MOST_IDS_IN_A_GROUP = 10
-LONGEST_TEXT = 512
 
 _Floats = NDArray[np.float64]
 
@@ -54,20 +53,23 @@ def explain(batch: Batch, measurement: Measurement) -> Explanation:
 def _classes(
     labels: Labels, neighbours: Neighbours, losses: _Floats, hits: _Floats
 ) -> list[ClassReport]:
-    rows = np.bincount(labels.codes)
-    loss, precision = (np.bincount(labels.codes, t.mean(axis=1)) / rows for t in (losses, hits))
+    """The classes that have an anchor."""
+    rows = np.bincount(labels.codes[labels.codes != MISSING])
+    loss, precision = (_class_means(labels, terms) for terms in (losses, hits))
+    misses = (hits != 1) & (neighbours.negative_row >= 0)
+    missed_class = labels.codes[np.nonzero(misses)[0]]
+    rival_class = labels.codes[neighbours.negative_row[misses]]
 
     def confused_with(code: int) -> Label | None:
-        missed = (labels.codes == code)[:, None] & (hits != 1)
-        rivals = np.bincount(labels.codes[neighbours.negative_row[missed]])
+        rivals = np.bincount(rival_class[missed_class == code])
         if not len(rivals):
             return None
         tied = np.flatnonzero(rivals == rivals.max())
-        return _short(labels.classes[min(tied, key=labels.names.__getitem__)])
+        return shorten(labels.classes[min(tied, key=labels.names.__getitem__)])
 
     return [
         ClassReport(
-            label=_short(labels.classes[code]),
+            label=shorten(labels.classes[code]),
             rows=rows[code],
             triplet_loss=loss[code],
             precision_at_1=_defined(precision[code]),
@@ -77,9 +79,18 @@ def _classes(
     ]
 
 
+def _class_means(labels: Labels, terms: _Floats) -> _Floats:
+    """NaN for a class in which no row has a term."""
+    by_row = terms.mean(axis=1)
+    counted = ~np.isnan(by_row)
+    codes, count = labels.codes[counted], len(labels.classes)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(codes, by_row[counted], count) / np.bincount(codes, minlength=count)
+
+
 def _partitions(losses: _Floats, hits: _Floats) -> list[PartitionReport]:
     ranked = hits[~np.isnan(hits[:, 0])]
-    loss, precision = losses.mean(axis=0), (ranked if len(ranked) else hits).mean(axis=0)
+    loss, precision = np.nanmean(losses, axis=0), (ranked if len(ranked) else hits).mean(axis=0)
     return [
         PartitionReport(
             partition=index, triplet_loss=loss[index], precision_at_1=_defined(precision[index])
@@ -92,16 +103,17 @@ def _hardest_rows(batch: Batch, labels: Labels, neighbours: Neighbours) -> list[
     """The hardest twentieth. The farthest positive would find wide classes, not bad labels."""
     gaps = neighbours.positive_distance - neighbours.negative_distance
     row_gaps = gaps.mean(axis=1)
-    count = min(max(20, math.ceil(batch.rows / 20)), MOST_HARD_ROWS)
+    anchors = np.count_nonzero(neighbours.negative_row[:, 0] >= 0)
+    count = min(max(20, math.ceil(anchors / 20)), MOST_HARD_ROWS)
     hardest = np.argsort(-row_gaps, kind="stable")[:count]
     hardest = hardest[~np.isnan(row_gaps[hardest])]
     rivals = neighbours.negative_row[hardest, neighbours.negative_distance[hardest].argmin(axis=1)]
     return [
         HardRow(
-            id=_short(batch.id_of(row)),
+            id=shorten(batch.id_of(row)),
             label=_label(labels, row),
             gap=row_gaps[row],
-            neighbour_id=_short(batch.id_of(rival)),
+            neighbour_id=shorten(batch.id_of(rival)),
             neighbour_label=_label(labels, rival),
         )
         for row, rival in zip(hardest.tolist(), rivals.tolist(), strict=True)
@@ -110,9 +122,10 @@ def _hardest_rows(batch: Batch, labels: Labels, neighbours: Neighbours) -> list[
 
 def _conflicting_groups(labels: Labels, neighbours: Neighbours) -> list[int]:
     """The groups of equal vectors that carry several labels, largest first."""
-    groups = neighbours.duplicate_group
-    classes = len(labels.classes)
-    labels_in_group = np.bincount(np.unique(groups * classes + labels.codes[:, None]) // classes)
+    labelled = labels.codes != MISSING
+    groups, classes = neighbours.duplicate_group[labelled], len(labels.classes)
+    pairs = np.unique(groups * classes + labels.codes[labelled, None])
+    labels_in_group = np.bincount(pairs // classes)
     conflicting = np.flatnonzero(labels_in_group > 1)
     sizes = np.bincount(groups.ravel())[conflicting]
     return [int(group) for group in conflicting[np.argsort(-sizes, kind="stable")]]
@@ -128,14 +141,15 @@ def _duplicates(
     shown = shown[:MOST_IDS_IN_A_GROUP]
     return ConflictingDuplicates(
         rows=len(rows),
-        ids=[_short(batch.id_of(row)) for row in shown],
+        ids=[shorten(batch.id_of(row)) for row in shown],
         labels=[_label(labels, row) for row in shown],
     )
 
 
 def _worst_first(loss: NDArray[Any], precision: NDArray[Any]) -> list[int]:
-    """By precision, then by loss. An undefined precision sorts last."""
-    return [int(index) for index in np.lexsort((-loss, precision))[:MOST_TABLE_ROWS]]
+    """By precision, then by loss. An undefined precision sorts last, and no loss is left out."""
+    ranked = np.lexsort((-loss, precision))
+    return [int(index) for index in ranked[~np.isnan(loss[ranked])][:MOST_TABLE_ROWS]]
 
 
 def _defined(value: float) -> float | None:
@@ -143,9 +157,4 @@ def _defined(value: float) -> float | None:
 
 
 def _label(labels: Labels, row: int) -> Label:
-    return _short(labels.classes[labels.codes[row]])
-
-
-def _short(label: Label) -> Label:
-    too_long = isinstance(label, str) and len(label) > LONGEST_TEXT
-    return f"{str(label)[:LONGEST_TEXT]}…" if too_long else label
+    return shorten(labels.classes[labels.codes[row]])

@@ -1,15 +1,28 @@
-"""What the engine is asked, and what it answers. Arrays are (rows, partitions), in input order."""
+"""What is asked of a batch, how a formula says what it needs, and what is answered.
 
+Arrays in an answer are (rows, partitions), in input order.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.engine.copies import Draws
+from embedgauge.engine.order import Floats, Integers
+from embedgauge.engine.precision import Mean
 from embedgauge.scores.table import DEFAULT_PARAMS, Params
 
-if TYPE_CHECKING:
-    from embedgauge.engine.copies import Draws
+# Each row is also in the others' neighbourhoods, so a score varies more than a mean of independent
+# terms: up to twice for a mean over all pairs, and up to √2 times for mutual nearest neighbours.
+# These lie in the middle of what benchmarks/standard_errors.py finds.
+MANY_NEIGHBOURS = 1.6
+ONE_NEIGHBOUR = 1.2
+WEIGHTED_BY_CLASS_SIZE = 2.5
+
+_ANCHOR_SEED = 20_240_613
 
 
 @dataclass(frozen=True)
@@ -19,11 +32,13 @@ class Request:
     neighbours: bool = False
     # Only this many rows, drawn by a fixed seed, are anchors. Every row is still a neighbour.
     anchors: int | None = None
+    # The batch's draws, where the caller has found them already.
+    draws: Draws | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """One score. Where it is a mean over anchors, `terms` holds each one's, NaN if skipped."""
+    """One score. Where it is a mean over anchors, `terms` holds each one's, and else NaN."""
 
     value: float | None
     anchors: int = 0
@@ -33,14 +48,26 @@ class Estimate:
     terms: NDArray[np.float64] | None = None
 
 
+@dataclass(frozen=True)
+class Definition(Mean):
+    """What a formula gives: a mean over anchors, and how the score follows from that."""
+
+    finish: Callable[[Estimate], Estimate] = lambda estimate: estimate
+    # How much more the score varies than a mean of independent terms would.
+    dependence: float = MANY_NEIGHBOURS
+
+
 @dataclass(frozen=True, eq=False)
 class Neighbours:
-    """Squared distances to each vector's nearest positive (in another row) and negative."""
+    """Squared distances to each anchor's nearest positive and negative, outside its row and group.
+
+    They are NaN, and the row is -1, where there is none and for a vector that is no anchor.
+    """
 
     positive_distance: NDArray[np.float64]
     negative_distance: NDArray[np.float64]
     negative_row: NDArray[np.int64]
-    # Equal vectors, and only they, share a number.
+    # Equal vectors, and only they, share a number. -1 in a row without a label.
     duplicate_group: NDArray[np.int64]
 
 
@@ -51,5 +78,21 @@ class Measurement:
     warnings: dict[str, str]
     # Where they were asked for and the batch has two classes.
     neighbours: Neighbours | None = None
-    # Which rows are not independent of each other. None for a search batch without such rows.
-    draws: "Draws | None" = None
+    # Which rows are not independent of each other.
+    draws: Draws | None = None
+
+
+def draw_anchors(rows: int, anchors: int | None) -> Integers:
+    """That many of the rows, ascending, or all. Two sides of a comparison get the same."""
+    if anchors is None or anchors >= rows:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(_ANCHOR_SEED).permutation(rows)[:anchors])
+
+
+def variance_of_mean(deviations: Floats, draws: Integers) -> float | None:
+    """From each term's deviation times its share of the mean. Terms of one draw count as one."""
+    count = np.count_nonzero(np.bincount(draws))
+    if count < 2:
+        return None
+    # An exact sum, as the draws' numbers follow the input's order.
+    return math.fsum((np.bincount(draws, deviations) ** 2).tolist()) * count / (count - 1)

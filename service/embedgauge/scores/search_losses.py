@@ -13,7 +13,7 @@ from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats
 from embedgauge.engine.search import Piece
-from embedgauge.scores.contrastive import _GAIN_PARAMS as GAIN_PARAMS
+from embedgauge.scores.losses import GAIN_PARAMS
 from embedgauge.scores.table import Params
 
 _TRIPLETS = ("batch_hard_triplet_loss", "negative_only_triplet_loss")

@@ -11,8 +11,7 @@ import torch
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING, Label
 from embedgauge.engine.copies import Draws
-from embedgauge.engine.devices import upload
-from embedgauge.engine.sorting import sort_rows
+from embedgauge.engine.devices import sort_rows, upload
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.sensitivity import Sensitivity
 from embedgauge.verdict.strata import (

@@ -12,8 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from embedgauge.engine.devices import upload
-from embedgauge.engine.sorting import sort_rows
+from embedgauge.engine.devices import sort_rows, upload
 from embedgauge.verdict.strata import Classes, Floats, Integers, Strata, places
 
 SHORTLIST = 8

@@ -49,12 +49,12 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         return self.call(function, vectors, fastmath=fastmath)
 
     def spread(self, scalar: Any, lanes: int) -> Any:
-        return self._pick(self.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * lanes)
+        return self.shuffle(self.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * lanes)
 
     def across_lanes(self, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
         """Combines the vector's halves until one lane is left."""
         while half := vector.type.count // 2:
-            vector = combine(*(self._pick(vector, range(at, at + half)) for at in (0, half)))
+            vector = combine(*(self.shuffle(vector, range(at, at + half)) for at in (0, half)))
         return vector
 
     def strips(self, start: Any, stop: Any, step: int) -> list[tuple[Any, Any, int]]:
@@ -99,6 +99,6 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         compiled.engine = engine  # which owns the machine code
         return compiled  # type: ignore[no-any-return]
 
-    def _pick(self, vector: Any, lanes: Sequence[int]) -> Any:
+    def shuffle(self, vector: Any, lanes: Sequence[int]) -> Any:
         picks = ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
         return self.shuffle_vector(vector, vector, picks)

@@ -1,0 +1,237 @@
+"""The LLVM backend's kernels, each compiled into SIMD code for this CPU on first use.
+
+Torch reads a tile once for every operation, some twenty times for the default panel, which costs
+as much as the product. A kernel reads it once, and neither copies nor sorts it.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Literal
+
+from llvmlite import ir
+
+from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
+from embedgauge.engine.backends.portable import Operand, Step
+
+Summand = Literal["square", "root", "weighted_bits"]
+
+_DOUBLE, _COUNT = REALS[64], ir.IntType(32)
+FANOUT = 16
+# Each step of a search waits for the one before, so several searches take turns.
+_SEARCHES_AT_ONCE = 8
+
+
+@cache
+def compile_steps(steps: tuple[Step, ...], bits: int, mirrored: bool) -> Callable[..., None]:
+    """(table of arrays, product, first row, end of rows, first column, end of columns)"""
+    code = Program(pointers=2, integers=4)
+    _Writer(code, steps, bits, mirrored)
+    return code.compile()
+
+
+class _Writer:
+    """Writes the kernel: for each row, a loop over whole vectors of columns, then over the rest."""
+
+    def __init__(self, code: Program, steps: tuple[Step, ...], bits: int, mirrored: bool) -> None:
+        self._code, self._steps, self._bits, self._mirrored = code, steps, bits, mirrored
+        self._real = REALS[bits]
+        table, self._products, top, bottom, left, right = code.function.args
+        self._arrays = {
+            slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
+        }
+        width, strips = code.sub(right, left), code.strips(left, right, VECTOR_BITS // bits)
+        with code.loop(top, bottom) as row:
+            offset = code.sub(code.mul(code.sub(row, top), width), left)
+            for strip in strips:
+                self._reduce_row(offset, row, *strip)
+
+    def _reduce_row(self, offset: Any, row: Any, start: Any, stop: Any, lanes: int) -> None:
+        code = self._code
+        reducing = [step for step in self._steps if step.operation != "store"]
+        totals = {step: code.variable(self._neutral(step, lanes)) for step in reducing}
+        of_row = {
+            operand.rows: code.spread(code.read(self._arrays[operand.rows], row, self._real), lanes)
+            for step in self._steps
+            for operand in step.operands
+        }
+        with code.loop(start, stop, lanes) as column:
+
+            @cache
+            def apply(value: Any, operation: Any, operand: Operand) -> Any:
+                return operation(operation(value, of_column(operand)), of_row[operand.rows])
+
+            @cache
+            def of_column(operand: Operand) -> Any:
+                return code.read(self._arrays[operand.columns], column, product.type)
+
+            pair = code.add(offset, column)
+            product = code.read(self._products, pair, ir.VectorType(self._real, lanes))
+            for step in self._steps:
+                value = apply(product, code.fadd, step.shift) if step.shift else product
+                value = apply(value, code.fmul, step.gain) if step.gain else value
+                if step.operation == "store":
+                    code.write(self._arrays[step.state], pair, value)
+                    continue
+                value, total = self._prepare(step, value), totals[step]
+                for groupings, relation in ((step.unless_same, "=="), (step.unless_other, "!=")):
+                    for codes in groupings:
+                        skip = code.fcmp_ordered(relation, of_row[codes.rows], of_column(codes))
+                        value = code.select(skip, self._neutral(step, lanes), value)
+                code.store(self._combine(step, code.load(total), value), total)
+                if self._mirrored:
+                    self._update(step, column, value)
+        for step, total in totals.items():
+            found = code.across_lanes(partial(self._combine, step), code.load(total))
+            self._update(step, row, found)
+
+    def _prepare(self, step: Step, value: Any) -> Any:
+        if step.operation in ("max", "max_negated"):
+            return value if step.operation == "max" else self._code.fneg(value)
+        value = self._exp2(value) if step.operation == "sum_exp2" else value
+        # Sums are kept in float64: in float32, equal terms would round the same way every time.
+        return self._code.fpext(value, ir.VectorType(_DOUBLE, value.type.count))
+
+    def _combine(self, step: Step, these: Any, those: Any) -> Any:
+        if step.is_sum:
+            return self._code.fadd(these, those)
+        # A comparison and a choice would become a masked store, which is slow on AMD's cores.
+        return self._code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
+
+    def _neutral(self, step: Step, lanes: int) -> Any:
+        kind, value = (_DOUBLE, 0.0) if step.is_sum else (self._real, -math.inf)
+        return ir.VectorType(kind, lanes)([value] * lanes)
+
+    def _update(self, step: Step, anchor: Any, value: Any) -> None:
+        state = self._arrays[step.state]
+        stored = self._code.read(state, anchor, value.type)
+        self._code.write(state, anchor, self._combine(step, stored, value))
+
+    def _exp2(self, x: Any) -> Any:
+        """2^x as 2^whole · 2^fraction, for an x that keeps it a normal number."""
+        code, lanes = self._code, x.type.count
+        mantissa_bits, degree = (23, 7) if self._bits == 32 else (52, 13)
+        integers = ir.VectorType(ir.IntType(self._bits), lanes)
+        # Adding this rounds x to a whole number, and leaves that in the lowest bits.
+        rounder = x.type([1.5 * 2**mantissa_bits] * lanes)
+        rounded = code.fadd(x, rounder)
+        fraction = code.fsub(x, code.fsub(rounded, rounder))
+        series = [x.type([math.log(2) ** n / math.factorial(n)] * lanes) for n in range(degree + 1)]
+        power = series.pop()
+        while series:
+            scaled = code.fmul(power, fraction, flags=["contract"])
+            power = code.fadd(scaled, series.pop(), flags=["contract"])
+        exponent = code.shl(code.bitcast(rounded, integers), integers([mantissa_bits] * lanes))
+        return code.bitcast(code.add(code.bitcast(power, integers), exponent), x.type)
+
+
+@cache
+def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
+    """(matrix, ends, weights, sums, columns, rows, runs): sums each row's runs of columns."""
+    code, real = Program(pointers=4, integers=3), REALS[bits]
+    matrix, ends, weights, sums, columns, rows, runs = code.function.args
+    kind, add = (INDEX, code.add) if summand == "weighted_bits" else (REALS[64], code.fadd)
+
+    def term(values: Any, column: Any) -> Any:
+        lanes = values.type.count
+        wide = ir.VectorType(kind, lanes)
+        if summand == "root":
+            return code.fpext(code.intrinsic("sqrt", values), wide)
+        if summand == "square":
+            exact = code.fpext(values, wide)
+            return code.fmul(exact, exact)
+        # Adding zero turns -0.0 into 0.0.
+        values = code.fadd(values, values.type(None))
+        pattern = code.bitcast(values, ir.VectorType(ir.IntType(bits), lanes))
+        return code.mul(code.sext(pattern, wide), code.read(weights, column, wide))
+
+    with code.loop(INDEX(0), rows) as row:
+        entries = code.place(matrix, code.mul(row, columns), real)
+        start = code.variable(INDEX(0))
+        with code.loop(INDEX(0), runs) as run:
+            end, parts = code.read(ends, run, INDEX), []
+            for first, stop, lanes in code.strips(code.load(start), end, VECTOR_BITS // bits):
+                total = code.variable(ir.VectorType(kind, lanes)(None))
+                with code.loop(first, stop, lanes) as column:
+                    values = code.read(entries, column, ir.VectorType(real, lanes))
+                    code.store(add(code.load(total), term(values, column)), total)
+                parts.append(code.across_lanes(add, code.load(total)))
+            code.write(sums, code.add(code.mul(row, runs), run), add(*parts))
+            code.store(end, start)
+    return code.compile()
+
+
+@cache
+def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
+    """(keys, tree, bins, rows, columns): counts each key in the bin of the marks below it.
+
+    A row's marks form a search tree whose nodes are compared in one instruction. `tree` lists
+    the address and width of each level's matrix, the root's first. The last level holds the
+    marks and is as wide as `bins`; any other holds the greatest mark of each node below it.
+    """
+    code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
+    all_keys, tree, all_bins, rows, columns = code.function.args
+    sizes = [code.read(tree, INDEX(2 * level + 1), INDEX) for level in range(depth)]
+    strips = code.strips(INDEX(0), columns, _SEARCHES_AT_ONCE)
+    with code.loop(INDEX(0), rows) as row:
+        keys = code.place(all_keys, code.mul(row, columns), kind)
+        levels = [
+            code.place(code.read(tree, INDEX(2 * level), POINTER), code.mul(row, size), kind)
+            for level, size in enumerate(sizes)
+        ]
+        bins = code.place(all_bins, code.mul(row, sizes[-1]), _COUNT)
+        for start, stop, group in strips:
+            with code.loop(start, stop, group) as column:
+                sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
+                places = [INDEX(0)] * group
+                for level in levels:
+                    places = [
+                        _descend(code, level, *pair) for pair in zip(places, sought, strict=True)
+                    ]
+                for place in places:
+                    code.write(bins, place, code.add(code.read(bins, place, _COUNT), _COUNT(1)))
+    return code.compile()
+
+
+def _descend(code: Program, level: Any, node: Any, key: Any) -> Any:
+    first, key = code.mul(node, INDEX(FANOUT)), code.spread(key, FANOUT)
+    below = code.icmp_signed("<", code.read(level, first, key.type), key)
+    return code.add(first, code.ctpop(code.zext(code.bitcast(below, ir.IntType(FANOUT)), INDEX)))
+
+
+@cache
+def compile_selection(bits: int, axis: int) -> Callable[..., None]:
+    """(values, heaps, rows, columns, count): keeps the largest values along that axis.
+
+    Each heap holds `count` values with the least first, which most values fail to beat.
+    """
+    code = Program(pointers=2, integers=3)
+    values, heaps, rows, columns, count = code.function.args
+    real = REALS[bits]
+    with code.loop(INDEX(0), rows) as row, code.loop(INDEX(0), columns) as column:
+        value = code.read(values, code.add(code.mul(row, columns), column), real)
+        heap = code.place(heaps, code.mul(row if axis else column, count), real)
+        with code.if_then(code.fcmp_ordered(">", value, code.load(heap, typ=real)), likely=False):
+            _replace_least(code, heap, count, value)
+    return code.compile()
+
+
+def _replace_least(code: Program, heap: Any, count: Any, value: Any) -> None:
+    hole, child, last = code.variable(INDEX(0)), code.variable(INDEX(0)), code.sub(count, INDEX(1))
+
+    def must_sink() -> Any:
+        first = code.add(code.shl(code.load(hole), INDEX(1)), INDEX(1))
+        left, right = (
+            code.select(code.icmp_signed("<", at, last), at, last)
+            for at in (first, code.add(first, INDEX(1)))
+        )
+        pair = [code.read(heap, at, value.type) for at in (left, right)]
+        lesser = code.add(left, code.zext(code.fcmp_ordered(">", *pair), INDEX))
+        code.store(lesser, child)
+        is_below = code.fcmp_ordered("<", code.read(heap, lesser, value.type), value)
+        return code.and_(code.icmp_signed("<=", first, last), is_below)
+
+    with code.repeat(must_sink):
+        code.write(heap, code.load(hole), code.read(heap, code.load(child), value.type))
+        code.store(code.load(child), hole)
+    code.write(heap, code.load(hole), value)

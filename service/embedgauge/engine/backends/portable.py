@@ -1,0 +1,91 @@
+"""What the sweep asks of a backend, and the plain torch answer, which runs on any device."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+
+from embedgauge.engine.threads import over_rows
+
+Operation = Literal["max", "max_negated", "sum", "sum_exp2", "store"]
+# Takes a tile's product, and the anchors and the candidates that it is of.
+Kernel = Callable[[torch.Tensor, slice, slice], None]
+
+
+class Operand(NamedTuple):
+    """The slots of two arrays: one number for each anchor, and one for each candidate."""
+
+    rows: int
+    columns: int
+
+
+class Step(NamedTuple):
+    """Reduces (product + shift) · gain into the array in slot `state`, but for pairs ruled out.
+
+    A "store" reduces nothing: its `state` is shaped like the tile, and takes the values.
+    """
+
+    operation: Operation
+    state: int
+    shift: Operand | None
+    gain: Operand | None
+    # Codes that rule a pair out by being equal, and by being unequal.
+    unless_same: tuple[Operand, ...] = ()
+    unless_other: tuple[Operand, ...] = ()
+
+    @property
+    def is_sum(self) -> bool:
+        return self.operation in ("sum", "sum_exp2")
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*filter(None, (self.shift, self.gain)), *self.unless_same, *self.unless_other]
+
+    @property
+    def slots(self) -> list[int]:
+        return [self.state, *(slot for operand in self.operands for slot in operand)]
+
+
+class Backend:
+    """Another backend overrides what it does faster."""
+
+    # What `fuse` can do. A reduction runs its own torch code for anything else.
+    operations: ClassVar[frozenset[Operation]] = frozenset()
+
+    def runs_on(self, device: torch.device) -> bool:
+        return True
+
+    def fuse(self, steps: Sequence[Step], arrays: Sequence[torch.Tensor], mirrored: bool) -> Kernel:
+        """One pass over a tile that does all the steps. Their slots index `arrays`."""
+        raise NotImplementedError("this backend lists no operations")
+
+    def lengths(self, vectors: torch.Tensor) -> torch.Tensor:
+        """In float64."""
+        return torch.cat(over_rows(lambda rows: vectors[rows].double().norm(dim=1), vectors))
+
+    def hashes(self, vectors: torch.Tensor, multipliers: torch.Tensor) -> torch.Tensor:
+        """Float32 vectors' bits times the multipliers. Integer sums are exact in any order."""
+
+        def of(rows: slice) -> torch.Tensor:
+            # Adding zero turns -0.0 into 0.0.
+            return (vectors[rows] + 0.0).view(torch.int32).long().mul_(multipliers).sum(dim=1)
+
+        return torch.cat(over_rows(of, vectors))
+
+    def root_sums(self, squares: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """The float64 sum of the square roots in each run of columns, given where the runs end."""
+        running = squares.sqrt().double().cumsum_(dim=1)
+        totals = running.gather(1, (ends - 1).expand(len(running), -1))
+        return totals.diff(dim=1, prepend=torch.zeros_like(totals[:, :1]))
+
+    def keep_largest(self, kept: torch.Tensor, values: torch.Tensor, axis: int) -> None:
+        """Lets the values along that axis displace smaller ones from the rows of `kept`.
+
+        `kept` starts with one value throughout, and its rows are in no useful order.
+        """
+        rivals = torch.cat([kept, values if axis else values.T], dim=1)
+        kept.copy_(rivals.topk(kept.shape[1], dim=1, sorted=False).values)
+
+    def count_at_most(self, keys: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
+        """How many of its row's keys are at most each mark. Both are naturals; marks ascend."""
+        return torch.searchsorted(keys.sort(dim=1).values, marks.contiguous(), right=True)
