@@ -1,16 +1,15 @@
-"""How often verdicts raise an alarm over random splits of a labelled file, and what they cost.
+"""How often verdicts raise an alarm, over random splits of a labelled file.
 
-python -m benchmarks.verdicts [FILE.npz [--harmless FILE...] [--faulty FILE...]]
+python -m benchmarks.verdicts [FILE.npz [--harmless FILE...] [--faulty FILE...] [--changed FILE...]]
 
-Each file holds `embeddings` and `labels` for the same rows. Without one, scikit-learn's digits
-stand in, thinned so that the classes are unbalanced.
+Each file holds `embeddings` and `labels` for the same rows. A faulty one must be degraded and
+drifted, a changed one only drifted. Without a file, scikit-learn's digits stand in, thinned so that
+the classes are unbalanced. The identities are simulated.
 """
 
 import argparse
-import statistics
 import sys
-import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,40 +18,72 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_digits
 
-from benchmarks.timing import Table, seconds
+from benchmarks.timing import Table
 from embedgauge.batch import make_batch
 from embedgauge.engine.compute import CPU
-from embedgauge.verdict.baseline import Baseline
-from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.scoring import score_batch
-from embedgauge.storage.store import Store
-from embedgauge.verdict.build import build_baseline
+from embedgauge.verdict.build import make_baseline
+from embedgauge.verdict.judge import judge
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY
 from embedgauge.wire.options import Options
 
-BATCH_ROWS = 512
-# The noise is 0.06 for each of 384 dimensions of a unit vector, and in proportion for others.
-NOISE_LENGTH = 0.06 * 384**0.5
-RARELY, MOSTLY, NEARLY_ALWAYS = {"at_most": 1}, {"at_least": 95}, {"at_least": 99}
+# In percent of the batches.
+HARDLY_EVER, RARELY = {"at_most": 0.1}, {"at_most": 1}
+MOSTLY, NEARLY_ALWAYS, SHOWN = {"at_least": 95}, {"at_least": 99}, {}
+EVENTS = {
+    "degraded": lambda verdict: verdict.status == "degraded",
+    "inconclusive": lambda verdict: verdict.status == "inconclusive",
+    "moved": lambda verdict: verdict.moved,
+    "drifted": lambda verdict: bool(verdict.drifted),
+    "degraded or moved": lambda verdict: verdict.status == "degraded" or verdict.moved,
+    "blamed on wrong rows": lambda verdict: verdict.cause == "wrong_rows",
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """Bounds are percentages of the trials."""
-
     name: str
-    degraded: dict | None
-    moved: dict | None
     vectors: np.ndarray
-    rows: int = BATCH_ROWS
+    # For each event that is counted, its bounds.
+    targets: dict
+    rows: int = 512
     classes: int | None = None
     change: Callable = lambda vectors, rng: vectors
     labelled: bool = True
+    # How many times as many batches it takes to show its rate.
+    effort: int = 1
 
     def draw(self, labels, rest, rng):
         chosen = rng.permutation(np.unique(labels))[: self.classes]
-        rows = rest[np.isin(labels[rest], chosen)][: self.rows]
-        vectors = self.change(self.vectors[rows], rng)
-        return make_batch(vectors, labels[rows] if self.labelled else None)
+        rows = rng.permutation(rest[np.isin(labels[rest], chosen)])[: self.rows]
+        return self.change(self.vectors[rows], rng), labels[rows] if self.labelled else None
+
+
+class Tally:
+    def __init__(self):
+        self.targets, self.counts = {}, defaultdict(Counter)
+
+    def add(self, name, target, happened):
+        self.targets[name] = target
+        self.counts[name][bool(happened)] += 1
+
+    def count(self, name, targets, verdict):
+        for event, target in targets.items():
+            self.add(f"{name}: {event}", target, EVENTS[event](verdict))
+
+    def report(self, title):
+        table = Table(f"{title}; % of (batches)")
+        for name, counts in self.counts.items():
+            share = 100 * counts[True] / counts.total()
+            table.add(f"{name} ({counts.total():,})", share, **self.targets[name])
+        return table.missed
+
+
+def baseline_of(vectors, labels=None):
+    return make_baseline(make_batch(vectors, labels), Options(), CPU)[1]
+
+
+def verdict_on(baseline, vectors, labels=None):
+    return judge(make_batch(vectors, labels), baseline, False, DEFAULT_SENSITIVITY, CPU)
 
 
 def rotate(vectors, rng):
@@ -65,9 +96,10 @@ def misplace(vectors, rng):
     return vectors
 
 
-def add_noise(vectors, rng):
+def add_noise(share, vectors, rng):
+    """Of that share of each vector's length, which is then restored."""
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    noisy = vectors / lengths + rng.normal(0, NOISE_LENGTH / vectors.shape[1] ** 0.5, vectors.shape)
+    noisy = vectors / lengths + rng.normal(0, share / vectors.shape[1] ** 0.5, vectors.shape)
     return noisy * lengths / np.linalg.norm(noisy, axis=1, keepdims=True)
 
 
@@ -75,93 +107,132 @@ def collapse(vectors, rng):
     return vectors[0] + 0.01 * vectors
 
 
-def list_cases(vectors, labels, harmless=(), faulty=()):
+def stick(share, factor, vectors, rng):
+    vectors[: round(share * len(vectors))] = factor * vectors[-1]
+    return vectors
+
+
+def repeat(vectors, labels, rng):
+    """Each row 2 to 10 times, with noise of 1%."""
+    rows = rng.permutation(np.repeat(np.arange(len(labels)), rng.integers(2, 11, len(labels))))
+    return add_noise(0.01, vectors[rows], rng), labels[rows]
+
+
+def quality_cases(vectors, labels, harmless=(), faulty=()):
     """`harmless` and `faulty` are pairs of a name and the same rows from another encoder."""
-    same = partial(Case, degraded=RARELY, moved=RARELY, vectors=vectors)
-    fault = partial(Case, degraded=MOSTLY, moved=None, vectors=vectors)
-    half = len(np.unique(labels)) // 2
+    same = partial(Case, vectors=vectors, targets={"degraded": RARELY, "moved": RARELY})
+    move = partial(Case, vectors=vectors, targets={"degraded": RARELY, "moved": NEARLY_ALWAYS})
+    seen = {"degraded": MOSTLY, "moved": SHOWN}
+    fault = partial(Case, vectors=vectors, targets=seen | {"blamed on wrong rows": RARELY})
+    wrong_rows = {"degraded": MOSTLY, "moved": RARELY, "blamed on wrong rows": SHOWN}
     sizes = [rows for rows in (128, 256, 512, 1024) if rows <= len(labels) // 2]
     return [
         *(same(f"same encoder, {rows:,} rows", rows=rows) for rows in sizes),
-        same("half of the classes", classes=max(2, half)),
+        same("half of the classes", classes=max(2, len(np.unique(labels)) // 2)),
         same("two classes", classes=2),
         same("no labels", labelled=False),
         same("no labels, one class", labelled=False, classes=1),
         *(same(name, vectors=other) for name, other in harmless),
-        same("rotated", change=rotate, moved=NEARLY_ALWAYS),
-        same("rotated, no labels", change=rotate, moved=NEARLY_ALWAYS, labelled=False),
-        same("twice as long", change=lambda vectors, rng: 2 * vectors, moved=NEARLY_ALWAYS),
+        move("rotated", change=rotate),
+        move("rotated, no labels", change=rotate, labelled=False),
+        move("twice as long", change=lambda vectors, rng: 2 * vectors),
         *(fault(name, vectors=other) for name, other in faulty),
-        fault("10% of vectors on the wrong rows", change=misplace, moved=RARELY),
-        fault("Gaussian noise, renormalised", change=add_noise),
-        fault("collapse", change=collapse),
-        fault("collapse, no labels", change=collapse, labelled=False),
+        fault("10% on the wrong rows", change=misplace, targets=wrong_rows),
+        fault("noise of 1.18", change=partial(add_noise, 1.18)),
+        fault("a fifth zeroed", change=partial(stick, 0.2, 0), rows=256),
+        fault("a fifth stuck", change=partial(stick, 0.2, 1), rows=256),
+        fault("collapse", change=collapse, targets=seen),
+        fault("collapse, no labels", change=collapse, labelled=False, targets=seen),
     ]
 
 
-def count_alarms(vectors, labels, cases, trials, seed):
-    """Each trial splits the rows afresh: half become the baseline, and batches come of the rest."""
-    rng, alarms = np.random.default_rng(seed), Counter()
-    options = Options(scores=("mean_norm",))
-    for _ in range(trials):
-        kept, rest = np.split(rng.permutation(len(labels)), [len(labels) // 2])
-        _, payload = build_baseline(make_batch(vectors[kept], labels[kept]), options, CPU)
-        bench = JobContext(find_baseline=lambda *_, kept=Baseline.decode(payload): kept)
+def drift_cases(vectors, labels, harmless=(), changed=()):
+    case = partial(Case, vectors=vectors, rows=256, labelled=False)
+    same = partial(case, targets={"drifted": HARDLY_EVER}, effort=6)
+    fault = partial(case, targets={"drifted": NEARLY_ALWAYS})
+    classes = len(np.unique(labels))
+    mixes = dict.fromkeys((max(2, classes // 2), max(2, classes // 5), 2))
+    return [
+        same("same encoder"),
+        *(same(name, vectors=other) for name, other in harmless),
+        *(same(f"{count} of the classes", classes=count) for count in mixes),
+        *(fault(name, vectors=other) for name, other in changed),
+        fault("noise of 0.6", change=partial(add_noise, 0.6)),
+        fault("a quarter stuck", change=partial(stick, 0.25, 1)),
+    ]
+
+
+def splits(labels, count, rng):
+    """Half of the rows become the baseline, and batches come of the rest."""
+    return (np.split(rng.permutation(len(labels)), [len(labels) // 2]) for _ in range(count))
+
+
+def run_cases(vectors, labels, cases, baselines, batches, rng, *, some_unlabelled=False):
+    tally = Tally()
+    for turn, (kept, rest) in enumerate(splits(labels, baselines, rng)):
+        unlabelled = some_unlabelled and turn % 2
+        baseline = baseline_of(vectors[kept], None if unlabelled else labels[kept])
         for case in cases:
-            verdict = score_batch(case.draw(labels, rest, rng), options, bench).verdict
-            alarms[case.name, verdict.status] += 1
-            alarms[case.name, "moved"] += verdict.moved
-    return alarms
+            for _ in range(batches * case.effort):
+                verdict = verdict_on(baseline, *case.draw(labels, rest, rng))
+                tally.count(case.name, case.targets, verdict)
+    return tally
 
 
-def report_alarms(table, cases, alarms, trials):
-    for case in cases:
-        for event, bounds in (("degraded", case.degraded), ("moved", case.moved)):
-            share = 100 * alarms[case.name, event] / trials
-            table.add(f"{case.name}: {event}", share, **bounds or {})
-        if case.labelled and (unsure := alarms[case.name, "inconclusive"]):
-            table.add(f"{case.name}: inconclusive", 100 * unsure / trials)
+def run_copies(vectors, labels, others, baselines, batches, rng):
+    tally = Tally()
+    for kept, rest in splits(labels, baselines, rng):
+        plain = baseline_of(vectors[kept], labels[kept])
+        copied = baseline_of(*repeat(vectors[kept], labels[kept], rng))
+        for name, source in [("same encoder", vectors), *others] * batches:
+            rows = rng.permutation(rest)[: rng.choice([43, 128, 256])]
+            distinct = verdict_on(plain, source[rows], labels[rows])
+            for where, found in (
+                ("batch", verdict_on(plain, *repeat(source[rows], labels[rows], rng))),
+                ("baseline", verdict_on(copied, source[rows], labels[rows])),
+            ):
+                alike = (found.status, found.moved) == (distinct.status, distinct.moved)
+                tally.add(f"{name}, copies in the {where}: as without", MOSTLY, alike)
+    return tally
 
 
-def report_cost(table, vectors, labels, seed):
-    rng = np.random.default_rng(seed)
-    kept, rest = np.split(rng.permutation(len(labels)), [len(labels) // 2])
-    by_class = rest[np.argsort(labels[rest], kind="stable")]
-    two = rest[np.isin(labels[rest], np.unique(labels)[:2])]
-    mixes = {
-        "the baseline's mix": rest,
-        "few classes": by_class,
-        "two classes": two,
-        "one class holds most rows": np.r_[rest[:64], np.resize(by_class[:16], BATCH_ROWS)],
-    }
-    baseline = make_batch(vectors[kept], labels[kept])
-    for name, rows in mixes.items():
-        rows = np.resize(rows, BATCH_ROWS)
-        cost = added_milliseconds(baseline, make_batch(vectors[rows], labels[rows]))
-        table.add(f"ms added: {name}", cost, at_most=50)
-    table.add("ms added: no labels", added_milliseconds(baseline, make_batch(vectors[rows])))
-
-    for classes, present in ((2, 2), (512, 512), (5_000, 128), (5_000, 256)):
-        centres = rng.normal(size=(classes, vectors.shape[1])).astype(np.float32)
-        batches = [
-            make_batch(
-                centres[codes] + rng.standard_normal(centres[codes].shape, np.float32), codes
-            )
-            for codes in (np.arange(200_000) % classes, np.arange(BATCH_ROWS) % present)
-        ]
-        name = f"ms added: {present} of {classes:,} classes, baseline of 200,000"
-        table.add(name, added_milliseconds(*batches), at_most=50)
+def run_new_classes(vectors, labels, others, baselines, batches, rng):
+    """The baseline has half of the classes, and the batches have the others."""
+    tally, classes = Tally(), np.unique(labels)
+    healthy = {"degraded or moved": RARELY, "inconclusive": SHOWN}
+    cases = [Case("same encoder", vectors, healthy, rows=256)]
+    cases += [Case(name, other, {"degraded": SHOWN}, rows=256) for name, other in others]
+    for _ in range(baselines):
+        kept = np.isin(labels, rng.permutation(classes)[: len(classes) // 2])
+        baseline = baseline_of(vectors[kept], labels[kept])
+        for case in cases * batches:
+            verdict = verdict_on(baseline, *case.draw(labels, np.flatnonzero(~kept), rng))
+            tally.count(case.name, case.targets, verdict)
+    return tally
 
 
-def added_milliseconds(baseline, batch):
-    """Scoring with a baseline in a real store, less scoring without one."""
-    with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        store.put_baseline(*build_baseline(baseline, Options(), JobContext()))
-        judged = partial(
-            score_batch, batch, Options(), JobContext(find_baseline=store.find_baseline)
-        )
-        plain = partial(score_batch, batch, Options(), JobContext())
-        return 1000 * statistics.median(seconds(judged) - seconds(plain) for _ in range(15))
+def faces(centres, noise, rng):
+    """Four unit vectors of each identity. Some identities scatter more than others."""
+    scatter = noise * (1 + 0.1 * centres[:, :1].repeat(4, axis=0))
+    vectors = centres.repeat(4, axis=0)
+    vectors = vectors + scatter * rng.standard_normal(vectors.shape, np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def run_identities(baselines, batches, rng):
+    tally, rank_1 = Tally(), defaultdict(list)
+    healthy = {"degraded or moved": RARELY, "inconclusive": RARELY, "drifted": RARELY}
+    encoders = {"healthy": (0.8, healthy), "worse": (1.39, {"degraded": NEARLY_ALWAYS})}
+    for _ in range(baselines):
+        centres = rng.standard_normal((2_000, 128), np.float32)
+        baseline = baseline_of(faces(centres[:1_000], 0.8, rng), np.arange(1_000).repeat(4))
+        for kind, first in [("known", 0), ("new", 1_000)] * batches:
+            for name, (noise, targets) in encoders.items():
+                people = first + rng.permutation(1_000)[:300]
+                verdict = verdict_on(baseline, faces(centres[people], noise, rng), people.repeat(4))
+                tally.count(f"{kind}, {name}", targets, verdict)
+                rank_1[name].append(verdict.evidence[2].observed)
+    return tally, " → ".join(f"{np.mean(values):.3f}" for values in rank_1.values())
 
 
 def unbalanced_digits():
@@ -177,29 +248,41 @@ def read_file(path):
 
 
 def main():
+    parts = ["quality", "drift", "copies", "new", "identities"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?", type=Path)
-    parser.add_argument("--harmless", nargs="*", type=Path, default=[], metavar="FILE")
-    parser.add_argument("--faulty", nargs="*", type=Path, default=[], metavar="FILE")
-    parser.add_argument("--trials", type=int, default=200)
+    for flag in ("--harmless", "--faulty", "--changed"):
+        parser.add_argument(flag, nargs="*", type=Path, default=[], metavar="FILE")
+    parser.add_argument("--baselines", type=int, default=30)
+    parser.add_argument("--batches", type=int, default=4, help="of each case, for each baseline")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=["alarms", "cost"])
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
     vectors, labels = read_file(arguments.file) if arguments.file else unbalanced_digits()
-    harmless, faulty = (
-        [(path.stem, read_file(path)[0]) for path in paths]
-        for paths in (arguments.harmless, arguments.faulty)
+    harmless, faulty, changed = (
+        [(path.stem.rpartition("_")[2], read_file(path)[0]) for path in paths]
+        for paths in (arguments.harmless, arguments.faulty, arguments.changed)
     )
 
-    trials = arguments.trials
-    table = Table(f"A baseline of {len(labels) // 2:,} rows; alarms in % of {trials} trials")
-    if arguments.only != "cost":
-        cases = list_cases(vectors, labels, harmless, faulty)
-        alarms = count_alarms(vectors, labels, cases, trials, arguments.seed)
-        report_alarms(table, cases, alarms, trials)
-    if arguments.only != "alarms":
-        report_cost(table, vectors, labels, arguments.seed)
-    return table.exit_status
+    size = arguments.baselines, arguments.batches, np.random.default_rng(arguments.seed)
+    against, missed = f"against {arguments.baselines} baselines of {len(labels) // 2:,} rows", 0
+    if "quality" in arguments.only:
+        cases = quality_cases(vectors, labels, harmless, faulty)
+        missed += run_cases(vectors, labels, cases, *size).report(f"512 rows {against}")
+    if "drift" in arguments.only:
+        cases = drift_cases(vectors, labels, harmless, faulty + changed)
+        tally = run_cases(vectors, labels, cases, *size, some_unlabelled=True)
+        missed += tally.report(f"256 unlabelled rows {against}, half of them unlabelled")
+    if "copies" in arguments.only:
+        tally = run_copies(vectors, labels, (faulty + changed)[:1], *size)
+        missed += tally.report(f"43 to 256 rows, each 2 to 10 times, {against}")
+    if "new" in arguments.only and len(np.unique(labels)) >= 40:
+        tally = run_new_classes(vectors, labels, faulty, *size)
+        missed += tally.report(f"256 rows of new classes {against}")
+    if "identities" in arguments.only:
+        tally, rank_1 = run_identities(*size)
+        missed += tally.report(f"300 identities of 4 rows against 1,000, rank-1 {rank_1}")
+    return int(missed > 0)
 
 
 if __name__ == "__main__":

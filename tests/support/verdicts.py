@@ -1,5 +1,7 @@
 """Made-up encoders, and the shortest way from vectors to a verdict."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from embedgauge.batch import make_batch
@@ -9,7 +11,7 @@ from embedgauge.jobs.scoring import score_batch
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.build import build_baseline
 from embedgauge.verdict.sensitivity import Sensitivity
-from embedgauge.wire.options import Options
+from embedgauge.wire.options import BaselineOptions, Options
 
 
 def encode(labels, seed=1, noise=1.0, shape=(24,)):
@@ -19,13 +21,18 @@ def encode(labels, seed=1, noise=1.0, shape=(24,)):
     return centres + np.random.default_rng(seed).normal(0, noise, (len(labels), *shape))
 
 
-def build(vectors, labels=None, **options):
-    return build_baseline(make_batch(vectors, labels), Options(**options), CPU)
+def build(vectors, labels=None, *, groups=None, **options):
+    batch = make_batch(vectors, labels, groups=groups)
+    return build_baseline(batch, BaselineOptions(**options), CPU)
 
 
-def verdict(payload, vectors, labels=None, *, sensitivity=None, **options):
+decode = lru_cache(maxsize=2)(Baseline.decode)
+
+
+def verdict(payload, vectors, labels=None, *, ids=None, groups=None, sensitivity=None, **options):
     context = JobContext(
-        sensitivity=sensitivity or Sensitivity(), find_baseline=lambda *_: Baseline.decode(payload)
+        sensitivity=sensitivity or Sensitivity(),
+        find_baseline=lambda *_: payload and decode(payload),
     )
     options = Options(**{"scores": "mean_norm", **options})
-    return score_batch(make_batch(vectors, labels), options, context).verdict
+    return score_batch(make_batch(vectors, labels, ids, groups=groups), options, context).verdict

@@ -1,16 +1,15 @@
-import shutil
-from pathlib import Path
+import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from benchmarks.verdicts import repeat
 from embedgauge.errors import InvalidInputError, StorageError
-from embedgauge.storage.store import Reference, Store
 from embedgauge.verdict import build as baseline_module
-from embedgauge.verdict.baseline import Baseline
+from embedgauge.verdict.baseline import Baseline, read_baseline_file, write_baseline_file
 from tests.support.verdicts import build, encode, verdict
 
-GOLDEN = Path(__file__).parents[1] / "data" / "state-1.sqlite3"
 LABELS = np.arange(360) % 12
 
 
@@ -75,23 +74,70 @@ def test_a_payload_that_cannot_be_read_says_what_to_do():
             Baseline.decode(damaged)
 
 
-def test_the_first_releases_state_file_still_serves(tmp_path):
-    """Never regenerate the file: a new schema or format adds one beside it."""
-    shutil.copy(GOLDEN, tmp_path / "state.sqlite3")
-    with Store(tmp_path).serving() as store:
-        (info,) = store.list_baselines()
-        assert (info.encoder, info.version, info.dataset) == ("org/search", "v1", "faq")
-        assert store.load_series() == {("org/search", "v1", "faq"): "{}"}
-        assert store.find_reference("probe") == Reference("fingerprint", b"run")
-        payload = store.find_baseline("org/search", "faq")
-        store.put_baseline(info, payload)
+def test_copies_groups_and_unlabelled_rows_are_left_out():
+    vectors, labels = encode(LABELS), [None, *LABELS[1:].tolist()]
+    info, _ = build(*repeat(vectors, np.array(labels), np.random.default_rng(0)))
+    assert (info.kept_rows, warnings(info)) == (359, ["unlabelled_rows", "repeated_rows"])
+    assert build(vectors, LABELS, groups=np.arange(360) // 3)[0].kept_rows == 120
 
-    # Three classes, each scattered by 0.5 around one of the axes.
-    codes = np.arange(300) % 3
-    labels = np.array(["billing", "café", "7"])[codes]
-    healthy = np.eye(3)[codes] + np.random.default_rng(0).normal(0, 0.5, (300, 3))
-    found = verdict(payload, healthy, labels)
-    assert (found.status, found.moved) == ("ok", False)
-    assert found.evidence[0].expected == pytest.approx(0.818, abs=0.005)
-    assert verdict(payload, healthy, np.sort(labels)).status == "degraded"
-    assert verdict(payload, healthy + 9).moved
+
+def as_first_released(vectors, labels):
+    """Written without today's code. That release kept copies, and measured its extent with them."""
+    order = np.argsort(labels, kind="stable")
+    header = {
+        "format": 1,
+        "shape": [len(vectors), 1, vectors.shape[1]],
+        "counts": np.bincount(labels).tolist(),
+        "names": [str(label) for label in np.unique(labels)],
+        "normalize": False,
+        "extent": {
+            "class_gap": 7,
+            "gap": 9,
+            "reach": 0.1,
+            "shortest": 4,
+            "length": 7,
+            "longest": 9,
+        },
+    }
+    text = json.dumps(header).encode()
+    text += b" " * (-(4 + len(text)) % 64)
+    return len(text).to_bytes(4, "little") + text + vectors[order].astype("<f4").tobytes()
+
+
+def test_a_baseline_of_the_first_release_drops_its_copies_and_shows_drift():
+    payload = as_first_released(*repeat(encode(LABELS), LABELS, np.random.default_rng(0)))
+    found = verdict(payload, encode(LABELS, 2), LABELS)
+    assert (found.status, found.moved, found.drifted) == ("ok", False, False)
+    assert abs(found.evidence[2].z) < 3
+    assert verdict(payload, encode(LABELS, 2, noise=1.5)).drifted
+    info = build(encode(LABELS), LABELS)[0]
+    assert read_baseline_file(write_baseline_file(info, payload)) == (info, payload)
+
+
+def test_what_a_search_keeps_comes_back():
+    kept = {"ids": ["a", 7], "flags": np.array([1, 0, 1], np.uint8), "terms": np.eye(2)}
+    baseline = replace(Baseline.decode(build(encode(LABELS))[1]), search=kept)
+    np.testing.assert_equal(Baseline.decode(baseline.encode()).search, kept)
+    assert "of a search" in verdict(baseline.encode(), encode(LABELS), LABELS).reason
+
+
+def test_a_file_that_is_no_sound_baseline_is_refused():
+    info, payload = build(encode(LABELS), LABELS, smallest_drop=0.25)
+    whole = write_baseline_file(info, payload)
+    assert read_baseline_file(whole) == (info, payload)
+    unsound = [
+        payload[:-4] + np.float32("nan").tobytes(),
+        payload.replace(b"[30,30,", b"[60,-0,"),
+        payload.replace(b"[30,30,", b"[30,31,"),
+        payload.replace(b'"0","1"', b'"1","1"'),
+        payload.replace(b"[360,1,24]", b"[360,2,12]"),
+        payload.replace(b":0.25", b":9.25"),
+        payload.replace(b"smallest_drop", b"smallest_flop"),
+    ]
+    for data in (whole[:-1], whole[:-1] + b"!", *(write_baseline_file(info, p) for p in unsound)):
+        with pytest.raises(InvalidInputError, match="damaged or cut short"):
+            read_baseline_file(data)
+    with pytest.raises(InvalidInputError, match="not a baseline file"):
+        read_baseline_file(b"PK\x03\x04")
+    with pytest.raises(InvalidInputError, match="a newer release"):
+        read_baseline_file(write_baseline_file(info, payload.replace(b'"format":1', b'"format":9')))

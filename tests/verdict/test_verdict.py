@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.verdicts import count_alarms, list_cases, rotate, unbalanced_digits
-from embedgauge.errors import InvalidOptionError
+from benchmarks import verdicts as benchmark
+from benchmarks.verdicts import faces, repeat, rotate
+from embedgauge.errors import InvalidOptionError, NoBaselineError
 from embedgauge.verdict.sensitivity import Sensitivity
 from tests.support.verdicts import build, encode, verdict
 
@@ -20,14 +21,11 @@ def outcome(found):
     return found.status, found.moved
 
 
-def test_the_benchmark_holds_on_digits():
-    vectors, labels = unbalanced_digits()
-    cases, trials = list_cases(vectors, labels), 8
-    alarms = count_alarms(vectors, labels, cases, trials, seed=0)
-    for case in cases:
-        for event, bounds in (("degraded", case.degraded), ("moved", case.moved)):
-            if bounds:
-                assert alarms[case.name, event] == ("at_least" in bounds) * trials, case.name
+@pytest.mark.parametrize("list_cases", [benchmark.quality_cases, benchmark.drift_cases])
+def test_the_benchmark_holds_on_digits(list_cases):
+    (vectors, labels), rng = benchmark.unbalanced_digits(), np.random.default_rng(0)
+    tally = benchmark.run_cases(vectors, labels, list_cases(vectors, labels), 6, 1, rng)
+    assert tally.report("digits") == 0
 
 
 def test_false_alarms_come_at_about_the_rate_that_is_set():
@@ -257,3 +255,109 @@ def test_a_rotation_is_seen_where_the_classes_hold_little_of_the_variance():
         rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=(24, 24))).Q
         assert not verdict(payload, vectors, labels).moved
         assert verdict(payload, vectors @ rotation, labels).moved
+
+
+@pytest.mark.parametrize("rows", [2, 7])
+def test_one_text_sent_a_few_times_is_no_collapse(payload, rows):
+    found = verdict(payload, HEALTHY[[0] * rows])
+    assert (found.status, found.collapsed, found.drifted) == ("inconclusive", False, None)
+
+
+def test_copies_of_two_rows_are_no_collapse(payload):
+    for seed in range(8):
+        assert not verdict(
+            payload, HEALTHY[np.random.default_rng(seed).permutation(20) % 2]
+        ).collapsed
+
+
+@pytest.mark.parametrize("noise", [1.0, 1.5])
+def test_copies_and_near_copies_count_once(payload, noise):
+    vectors, labels = encode(LABELS[:120], 2, noise), LABELS[:120]
+    once = verdict(payload, vectors, labels)
+    assert verdict(payload, vectors.repeat(3, 0), labels.repeat(3)).evidence == once.evidence
+    found = verdict(payload, *repeat(vectors, labels, np.random.default_rng(0)))
+    assert (*outcome(found), found.judged_rows) == (*outcome(once), 120)
+    assert (found.drifted, found.drift.repeated_share > 0.8) == (once.drifted, True)
+
+
+def test_a_group_counts_once(payload):
+    groups = np.arange(600) // 10
+    sessions = (
+        encode(groups[::10] % 12, 2).repeat(10, 0)
+        + encode(groups * 0, 3, 0.2)
+        - encode([0], noise=0)
+    )
+    assert verdict(payload, sessions, groups % 12).judged_rows == 600
+    found = verdict(payload, sessions, groups % 12, groups=groups)
+    assert (*outcome(found), found.judged_rows) == ("ok", False, 60)
+
+
+@pytest.mark.parametrize("vector", [0, HEALTHY[-1]])
+def test_zeroed_or_stuck_rows_are_a_fault_and_no_copies(payload, vector):
+    found = verdict(payload, np.where(np.arange(360)[:, None] < 72, vector, HEALTHY), LABELS)
+    assert (found.status, found.cause, found.judged_rows) == ("degraded", "stuck_vectors", 360)
+    assert "20% of the rows have one and the same vector" in found.summary
+
+
+def test_rows_without_a_label_are_left_out_of_quality_alone(payload):
+    labels = [None if row >= 120 else label for row, label in enumerate(LABELS.tolist())]
+    vectors = np.r_[HEALTHY[:120], encode(LABELS[120:], noise=2)]
+    found = verdict(payload, vectors, labels)
+    assert found.evidence == verdict(payload, HEALTHY[:120], LABELS[:120]).evidence
+    assert (found.labelled, found.drifted) == (True, True)
+    assert not verdict(payload, HEALTHY, [None] * 360).labelled
+
+
+def test_long_labels_and_ids_are_cut():
+    names = np.array([f"{code}{'x' * 5_000}" for code in range(12)])
+    payload = build(encode(KEPT), names[KEPT])[1]
+    found = verdict(payload, encode(LABELS, noise=2), names[LABELS], ids=names[LABELS])
+    assert len(found.fallen_classes) == len(found.drift.farthest_rows) == 10
+    assert len(found.model_dump_json()) < 10_000
+
+
+def test_a_baselines_own_thresholds_override_the_services():
+    worse, strict = encode(LABELS, noise=1.25), Sensitivity(smallest_drop=0)
+    info, payload = build(encode(KEPT), KEPT, smallest_drop=0.1)
+    assert (info.smallest_drop, info.false_alarm_rate) == (0.1, None)
+    assert verdict(payload, worse, LABELS, sensitivity=strict).status == "ok"
+
+
+def test_a_missing_baseline_is_refused_on_request():
+    assert verdict(None, HEALTHY, LABELS) is None
+    with pytest.raises(NoBaselineError, match="serach"):
+        verdict(None, HEALTHY, LABELS, encoder="serach", require_baseline=True)
+
+
+def test_the_summary_names_wrong_rows_only_where_the_vectors_are_sound(payload):
+    mislabelled = verdict(payload, HEALTHY, np.r_[LABELS[1:55], LABELS[54:]])
+    assert (mislabelled.cause, "wrong labels" in mislabelled.summary) == ("wrong_rows", True)
+    damaged = verdict(payload, np.r_[encode(LABELS[:54], noise=3), HEALTHY[54:]], LABELS)
+    assert (damaged.status, damaged.cause) == ("degraded", None)
+
+
+def test_the_summary_names_the_one_partition_that_fell():
+    payload, vectors = build(encode(KEPT, shape=(3, 24)), KEPT)[1], encode(LABELS, 2, shape=(3, 24))
+    vectors[:, 2] = encode(LABELS, noise=3)
+    found = verdict(payload, vectors, LABELS)
+    assert (found.cause, "partition 2" in found.summary) == ("one_partition", True)
+    everywhere = verdict(payload, encode(LABELS, 2, 2, (3, 24)), LABELS)
+    assert (everywhere.status, everywhere.cause) == ("degraded", None)
+
+
+@pytest.mark.parametrize("rows_kept", [3, 4])
+@pytest.mark.parametrize("first", [0, 300, 400])
+def test_identities_are_judged_whether_known_or_new(first, rows_kept):
+    rng = np.random.default_rng(0)
+    centres, people = rng.normal(size=(600, 128)), np.arange(first, first + 200)
+    kept = np.arange(1_600) % 4 < rows_kept
+    payload = build(faces(centres[:400], 0.8, rng)[kept], np.arange(400).repeat(4)[kept])[1]
+    healthy, worse = (
+        verdict(payload, faces(centres[people], noise, rng), people.repeat(4))
+        for noise in (0.8, 1.4)
+    )
+    assert (*outcome(healthy), healthy.drifted, healthy.judged_rows) == ("ok", False, False, 800)
+    assert (worse.status, worse.evidence[0].observed > 0.99) == ("degraded", True)
+    assert ("new classes" in worse.summary) == (first > 0)
+    strangers = verdict(payload, faces(centres[people], 0.8, rng))
+    assert (strangers.moved, strangers.drifted) == (False, False)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _FORMAT = 2
 _PREFIX_BYTES = 4
 _ALIGNMENT = 64
-_SIGNATURE = b"embedgauge baseline\n"
+SIGNATURE = b"embedgauge baseline\n"
 _DIGEST_BYTES = 32
 
 
@@ -124,20 +124,20 @@ class Baseline:
 
 def write_baseline_file(info: BaselineInfo, payload: bytes) -> bytes:
     content = _frame(info.model_dump(mode="json")) + payload
-    return _SIGNATURE + hashlib.sha256(content).digest() + content
+    return SIGNATURE + hashlib.sha256(content).digest() + content
 
 
 def read_baseline_file(data: bytes) -> tuple[BaselineInfo, bytes]:
     """The description and the payload, which is safe to store and to judge by."""
-    if not data.startswith(_SIGNATURE):
+    if not data.startswith(SIGNATURE):
         raise InvalidInputError(
             "this is not a baseline file; make one with `embedgauge baseline export` or "
             "Baseline.save(), or give vectors to `embedgauge baseline set`"
         )
-    start = len(_SIGNATURE) + _DIGEST_BYTES
+    start = len(SIGNATURE) + _DIGEST_BYTES
     content = memoryview(data)[start:]
     try:
-        if hashlib.sha256(content).digest() != data[len(_SIGNATURE) : start]:
+        if hashlib.sha256(content).digest() != data[len(SIGNATURE) : start]:
             raise ValueError
         described, rest = _unframe(content)
         if _unframe(rest)[0]["format"] <= _FORMAT:

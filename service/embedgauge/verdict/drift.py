@@ -14,6 +14,8 @@ from embedgauge.batch.labels import shorten
 from embedgauge.engine.devices import upload
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.match import (
+    FEWEST_LANDMARKS,
+    MOST_MATES,
     NEIGHBOURS,
     Case,
     Finding,
@@ -26,7 +28,6 @@ from embedgauge.verdict.strata import Floats, Integers, shuffled
 from embedgauge.wire.verdict import Drift, Evidence, FarRow
 
 _FEWEST_ROWS = 20
-_FEWEST_LANDMARKS = 2 * NEIGHBOURS + 1
 _SIGNALS = 4
 _FARTHEST_ROWS = 10
 # A row's distance is that to its 3 nearest landmarks, and what is usual there comes from 8.
@@ -44,7 +45,7 @@ def detect_drift(case: Case) -> Finding:
     tail = case.sensitivity.false_alarm_rate / _SIGNALS
     stuck = stuck_share(case)
     evidence, farthest = [], []
-    if len(case.landmarks.points) >= _FEWEST_LANDMARKS:
+    if len(case.landmarks.own.rows) >= 2 * FEWEST_LANDMARKS:
         usual, located = case.baseline.prepared(_Usual, case.device), case.located
         excess = usual.excess(located)
         # Rows that say that they are of a new class are expected to lie elsewhere.
@@ -98,34 +99,33 @@ class _Usual:
         own = landmarks.own
         # In an open set a row may or may not meet its own class, so it looks past that.
         mates = int(np.median(np.unique(landmarks.classes, return_counts=True)[1]))
-        self._skip = min(mates, NEIGHBOURS // 2) if landmarks.open_set else 0
-        self._rows = len(own.rows)
-        signals = self._signals(own)
-        self._at_landmarks = signals[landmarks.own_landmarks]
-        residues = signals - self._at_landmarks[self._around(own)].mean(axis=1)
+        self._skip = min(mates, MOST_MATES) if landmarks.open_set else 0
+        fresh = np.flatnonzero(~landmarks.is_landmark)
+        self._rows = len(fresh)
+        self._at_landmarks = self._signals(own)[landmarks.is_landmark]
+        residues = self._residues(own)[fresh]
         low, self._middle, high = np.quantile(residues, [0.1, 0.5, 0.9], axis=0)
         # From quantiles, which a few odd rows leave alone; 2.56 is that range of a normal.
         self._deviation = np.maximum((high - low) / 2.56, 1e-3)
-        clipped = self.excess(own).clip(-_CLIP, _CLIP)
+        clipped = self.excess(own)[fresh].clip(-_CLIP, _CLIP)
         self._mean, self._variance = clipped.mean(axis=0), np.maximum(clipped.var(axis=0), 1)
         spread = (self._at_landmarks - np.median(self._at_landmarks, axis=0)) / self._deviation
         self._landmark_variance = spread.clip(-_CLIP, _CLIP).var(axis=0)
 
         self._longest_step = float(np.quantile(own.distances[:, self._skip], 0.9))
-        self._pull = self._pull_of(own, np.arange(self._rows))
-        some = shuffled(self._rows)[:256]
+        self._pull = self._pull_of(own, fresh)
+        some = fresh[shuffled(len(fresh))[:256]]
         around = landmarks.points[upload(self._around(own)[some], device)].mean(dim=1)
         steps = (own.points[upload(some, device)] - around).double().numpy(force=True)
         steps *= self._caps(own)[some, None]
         products = steps @ steps.T
         self._step = max(math.sqrt(products.trace() / len(some)), 1e-6)
         # No one direction holds more of the steps' variance than this.
-        self._widest = float(np.linalg.eigvalsh(products)[-1]) / len(some) / self._step**2
+        self._widest = max(np.linalg.eigvalsh(products)[-1] / len(some) / self._step**2, 1e-6)
 
     def excess(self, located: Located) -> Floats:
         """Each row's two signals over those of the landmarks around it, in standard deviations."""
-        residues = self._signals(located) - self._at_landmarks[self._around(located)].mean(axis=1)
-        found: Floats = (residues - self._middle) / self._deviation
+        found: Floats = (self._residues(located) - self._middle) / self._deviation
         return found
 
     def weigh(
@@ -139,21 +139,22 @@ class _Usual:
         errors = np.sqrt(self._variance * sampling + self._landmark_variance * uneven)
         shift = float((pull.step - self._pull.step).norm()) / self._step
         noise = sampling + 2 * uneven
+        least = -_CLIP - self._mean
         signals = (
-            ("neighbour_distance", means[0], 0.0, errors[0]),
-            ("neighbour_blur", means[1], 0.0, errors[1]),
-            ("common_shift", shift, math.sqrt(noise), math.sqrt(noise * max(self._widest, 1e-6))),
+            ("neighbour_distance", means[0], least[0], 0, errors[0]),
+            ("neighbour_blur", means[1], least[1], 0, errors[1]),
+            ("common_shift", shift, 0, math.sqrt(noise), math.sqrt(noise * self._widest)),
         )
         return [
             Evidence(
                 score=score,
                 observed=observed,
                 expected=expected,
-                low=-2 * _CLIP if score.startswith("neighbour") else 0,
+                low=low,
                 high=expected + reach * error + _ALLOWANCE,
                 z=(expected - observed) / error,
             )
-            for score, observed, expected, error in signals
+            for score, observed, low, expected, error in signals
         ]
 
     def _around(self, located: Located) -> Integers:
@@ -165,6 +166,10 @@ class _Usual:
         near = np.log(distances[:, :_NEAREST].mean(axis=1))
         far = np.log(distances[:, NEIGHBOURS // 2 : NEIGHBOURS].mean(axis=1))
         return np.stack([near, near - far], axis=1)
+
+    def _residues(self, located: Located) -> Floats:
+        usual: Floats = self._at_landmarks[self._around(located)].mean(axis=1)
+        return self._signals(located) - usual
 
     def _caps(self, located: Located) -> Floats:
         """What to scale each row's step by, so that an outlier's counts as a long usual one."""

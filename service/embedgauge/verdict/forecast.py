@@ -23,7 +23,7 @@ from embedgauge.verdict.triplets import SHORTLIST, Sample
 
 _GROUP_ROWS = 12
 _PANEL_ROWS = 96
-_VALUES_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 1 << 19
 # Fewer rows cannot tell a row's effect from a pair's.
 _ROWS_TO_DECOMPOSE = 4
 
@@ -182,17 +182,22 @@ class _Groups:
         return within[upload(self.of_row, device), upload(self.slot, device)]
 
 
-def _meetings(baseline: Sample, mix: Integers) -> tuple[list[tuple[Integers, Integers]], Floats]:
-    """Blocks of anchors, each with its panel of negatives; and each row's chance of a seat."""
-    blocks = np.array_split(shuffled(baseline.rows), -(-baseline.rows // _PANEL_ROWS))
+def _meetings(baseline: Sample, mix: Integers) -> tuple[Integers, Integers, Floats]:
+    """Blocks of anchors and their panels of negatives, and each row's chance of a seat.
+
+    Both are filled up with the number one past the last row's.
+    """
+    rows, blocks = baseline.rows, -(-baseline.rows // _PANEL_ROWS)
+    anchors = np.pad(shuffled(rows), (0, -rows % blocks), constant_values=rows)
     # A row sits on panels in proportion to its weight, so that no single meeting counts for much.
     weights = mix / baseline.counts * _most_of_others(1 / (mix.sum() - mix))
-    seats = np.rint(_PANEL_ROWS * len(blocks) * weights).clip(1, len(blocks))[baseline.classes]
-    first_seat = np.random.default_rng(2).integers(len(blocks), size=baseline.rows)
-    panels = [
-        np.flatnonzero((turn - first_seat) % len(blocks) < seats) for turn in range(len(blocks))
-    ]
-    return list(zip(blocks, panels, strict=True)), seats / len(blocks)
+    seats = np.rint(_PANEL_ROWS * blocks * weights).clip(1, blocks).astype(int)[baseline.classes]
+    first_seat = np.random.default_rng(2).integers(blocks, size=rows)
+    block = (first_seat.repeat(seats) + places(seats)) % blocks
+    sizes, order = np.bincount(block, minlength=blocks), np.argsort(block, kind="stable")
+    panels = np.full((blocks, sizes.max()), rows)
+    panels[block[order], places(sizes)] = np.arange(rows).repeat(seats)[order]
+    return anchors.reshape(-1, blocks).T, panels, seats / blocks
 
 
 def _meet_negatives(
@@ -200,38 +205,50 @@ def _meet_negatives(
 ) -> tuple[Floats, Floats]:
     """Errors of anchors with their positives, (rows, 2, slots), and of negatives, (2, rows)."""
     rows, classes, device = baseline.rows, baseline.classes, turn.device
-    meetings, chances = _meetings(baseline, mix)
+    anchors, panels, chances = _meetings(baseline, mix)
     # A negative's weight for an anchor is the batch rows that it stands for, over all negatives.
     stands_for, per_negative = (mix / baseline.counts)[classes], 1 / (mix.sum() - mix)[classes]
     pair_shares = (_anchor_shares(mix) / baseline.counts)[classes] / groups.positives
-    by_row = np.array([stands_for, per_negative, pair_shares * per_negative, 1 / chances])
-    weight, per_anchor, per_pair, boost = upload(by_row.astype(np.float32), device)
-    codes, to_positives = upload(classes, device), groups.distances(baseline, turn)
-    pairs, negatives = weight.new_empty(rows, 2, to_positives.shape[1]), weight.new_zeros(2, rows)
-    for meeting in meetings:
-        anchors, panel = (upload(side, device) for side in meeting)
-        these, those = baseline.gather(turn[anchors]), baseline.gather(turn[panel])
-        to_panel = baseline.distances(these, those, positive=False)
-        to_panel.masked_fill_(codes[anchors, None] == codes[panel], torch.inf)
-        wrong = weight.new_empty(len(anchors), to_positives.shape[1], len(panel))
-        torch.le(to_panel[:, None], to_positives[anchors, :, None], out=wrong)
-        errors = _estimate(wrong, per_anchor[anchors, None] * weight[panel], boost[panel])
-        pairs[anchors] = errors
-        # How much one more wrong negative would add to each kind of error.
-        slopes = torch.stack([torch.ones_like(errors[:, 0]), SHORTLIST * (1 - errors[:, 1])])
-        slopes *= per_pair[anchors, None]
-        negatives[:, panel] += slopes.flatten(1) @ wrong.flatten(0, 1) * boost[panel]
-    return pairs.double().numpy(force=True), negatives.double().numpy(force=True)
+    by_row = np.array([stands_for, 1 / chances, per_negative, pair_shares * per_negative])
+    # A filler is row 0 again, with no weight.
+    by_row = np.pad(by_row, [(0, 0), (0, 1)]).astype(np.float32)
+    these, those = upload(anchors % rows, device), upload(panels % rows, device)
+    kin = classes[anchors % rows, None] == classes[panels % rows][:, None]
+    by_block = (
+        turn[these],
+        turn[those],
+        upload(kin, device),
+        groups.distances(baseline, turn)[these],
+        *upload(by_row[:2, panels, None].mT, device),
+        *upload(by_row[2:, anchors, None], device),
+    )
+    step = max(1, _VALUES_AT_ONCE // (kin[0].size * groups.members.shape[1]))
+    chunks = zip(*(each.split(step) for each in by_block), strict=True)
+    met = zip(*(_meet(baseline, *chunk) for chunk in chunks), strict=True)
+    errors, harms = (torch.cat(each).double().numpy(force=True) for each in met)
+    pairs = np.empty((rows + 1, *errors.shape[2:]))
+    pairs[anchors] = errors
+    negatives = [np.bincount(panels.ravel(), harms[:, kind].ravel(), rows + 1) for kind in range(2)]
+    return pairs[:rows], np.array(negatives, np.float64)[:, :rows]
 
 
-def _estimate(wrong: torch.Tensor, weights: torch.Tensor, boost: torch.Tensor) -> torch.Tensor:
-    """Both errors against all of the baseline's negatives, without bias, from one panel.
+def _meet(baseline: Sample, *blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both errors against all of the baseline's negatives, without bias, from one panel each.
 
-    `wrong` is (anchors, positives, panel), and `boost` is one over a negative's chance to sit on
-    this panel. The triplet error is a sum over negatives, and one minus the shortlist error a
-    product; seats are drawn independently, so each term, or factor, can be corrected alone.
+    `boost` is one over a negative's chance to sit on its panel. The triplet error is a sum over
+    negatives, and one minus the shortlist error a product; seats are drawn independently, so each
+    term, or factor, can be corrected alone. Also returns what each negative adds to the errors.
     """
+    anchors, panels, kin, to_positives, weight, boost, per_anchor, per_pair = blocks
+    to_panel = baseline.distances(baseline.gather(anchors), baseline.gather(panels), positive=False)
+    # (blocks, anchors, positives, panel)
+    wrong = weight.new_empty(*to_positives.shape, panels.shape[1])
+    torch.le(to_panel.masked_fill_(kin, torch.inf)[:, :, None], to_positives[..., None], out=wrong)
+    weights = per_anchor * weight
     factors = torch.expm1(-SHORTLIST * weights).mul_(boost).clamp_(min=-0.999).log1p_()
-    errors = torch.stack([weights * boost, factors], dim=1) @ wrong.mT
-    errors[:, 1].expm1_().neg_()
-    return errors
+    errors = torch.stack([weights * boost, factors], dim=2) @ wrong.mT
+    errors[:, :, 1].expm1_().neg_()
+    # How much one more wrong negative would add to each kind of error.
+    shortlist = SHORTLIST * (1 - errors[:, :, 1]) * per_pair
+    slopes = torch.stack([per_pair.expand_as(shortlist), shortlist], dim=1)
+    return errors, slopes.flatten(2) @ wrong.flatten(1, 2) * boost

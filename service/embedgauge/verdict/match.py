@@ -1,6 +1,5 @@
 """Laying a batch beside its baseline, class by class and row by row, for the detectors."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING, Label
-from embedgauge.engine.copies import Draws
+from embedgauge.engine.copies import Draws, Mask
 from embedgauge.engine.devices import sort_rows, upload
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.sensitivity import Sensitivity
@@ -36,11 +35,13 @@ _FEWEST_NEW_CLASSES = 20
 _OPEN_SET_CLASSES = 100
 _OPEN_SET_ROWS = 6
 
-NEIGHBOURS = 32
+# A row looks at this many landmarks, past at most so many of its own class.
+NEIGHBOURS, MOST_MATES = 32, 8
 # A power of two, since a landmark's number takes the place of its distance's lowest bits.
-_LANDMARKS = 1_024
+_LANDMARKS = 512
+FEWEST_LANDMARKS = NEIGHBOURS + 2 * MOST_MATES
 _BASELINE_PROBES = 2_048
-_PROBES_AT_ONCE = 256
+_PROBES_AT_ONCE = 512
 # In units of the baseline's spread. It keeps the squares within float32.
 _FARTHEST = 1e9
 
@@ -69,13 +70,18 @@ class Located:
 
 
 class Landmarks:
-    """Unequal rows, evenly spaced through a baseline and so through its classes."""
+    """Unequal rows, evenly spaced through a baseline and so through its classes.
+
+    At least half of the rows are left over, to show how fresh ones lie among the landmarks.
+    """
 
     def __init__(self, sample: Strata, device: torch.device) -> None:
         points, self._device = sample.points, device
-        unequal = np.unique(np.einsum("rd,d->r", points, _weights(points)), return_index=True)[1]
+        weights = np.random.default_rng(0).uniform(1, 2, points.shape[1])
+        unequal = np.unique(np.einsum("rd,d->r", points, weights), return_index=True)[1]
         probes = _spaced(np.sort(unequal), _BASELINE_PROBES)
-        chosen = _spaced(np.arange(len(probes)), _LANDMARKS)
+        most = min(_LANDMARKS, max(len(probes) // 2, FEWEST_LANDMARKS))
+        chosen = _spaced(np.arange(len(probes)), most)
         self.classes = sample.classes[probes[chosen]]
         origin = np.median(points[_spaced(probes, 128)].astype(np.float64), axis=0)
         spread = np.median(lengths(points[probes] - origin))
@@ -89,15 +95,16 @@ class Landmarks:
         kin = sample.classes[probes] if self.open_set else probes
         # The baseline's own rows, each located without itself, or in an open set without its class.
         self.own = self.locate(probes, points[probes], kin[:, None] == kin[chosen])
-        self.own_landmarks = chosen
+        self.is_landmark = np.isin(probes, probes[chosen])
 
     @classmethod
     def of(cls, baseline: Baseline, device: torch.device) -> "Landmarks":
         return cls(baseline.sample, device)
 
-    def locate(self, rows: Integers, points: Points, hidden: Any = None) -> Located:
-        scaled, numbers = self._scaled(points), torch.arange(len(self.points), device=self._device)
-        numbers, parts = numbers.int(), []
+    def locate(self, rows: Integers, points: Points, hidden: Mask | None = None) -> Located:
+        """`hidden` is (rows, landmarks): the landmarks that a row must not see."""
+        scaled, parts = self._scaled(points), []
+        numbers = torch.arange(len(self.points), dtype=torch.int32, device=self._device)
         for start in range(0, len(scaled), _PROBES_AT_ONCE):
             chunk = scaled[start : start + _PROBES_AT_ONCE]
             squares = chunk.square().sum(dim=1, keepdim=True) + self._squares
@@ -107,7 +114,7 @@ class Landmarks:
                 squares.masked_fill_(mask, _FARTHEST**2)
             # Positive floats sort as their bits do.
             keys = squares.view(torch.int32).bitwise_and_(-_LANDMARKS).bitwise_or_(numbers)
-            parts.append(sort_rows(keys)[:, : 2 * NEIGHBOURS].numpy(force=True).copy())
+            parts.append(sort_rows(keys)[:, : NEIGHBOURS + MOST_MATES].numpy(force=True).copy())
         nearest = np.concatenate(parts)
         distances = np.sqrt((nearest & -_LANDMARKS).view(np.float32), dtype=np.float64)
         return Located(rows, scaled, (nearest % _LANDMARKS).astype(np.int64), distances)
@@ -144,11 +151,12 @@ class Case:
         return np.array(codes)[self.batch.labels.codes]
 
     @cached_property
-    def unknown(self) -> Any:
+    def unknown(self) -> Mask:
         """Whether each row has a label, and one that the baseline's labels lack."""
         if self.batch.labels is None or self.baseline.names is None:
             return np.zeros(self.batch.rows, bool)
-        return (self.known == MISSING) & (self.batch.labels.codes != MISSING)
+        found: Mask = (self.known == MISSING) & (self.batch.labels.codes != MISSING)
+        return found
 
     @cached_property
     def match(self) -> Match | None:
@@ -235,7 +243,7 @@ def _stand_ins(new: Integers, known: Integers, sizes: Integers) -> Integers:
     spare = shuffled(len(sizes))
     spare = spare[(sizes[spare] > 1) & ~np.isin(spare, known)][: len(counts)]
     found = np.full(len(counts), MISSING)
-    if min(len(spare), np.count_nonzero(counts > 1)) >= _FEWEST_NEW_CLASSES:
+    if min(len(spare), int((counts > 1).sum())) >= _FEWEST_NEW_CLASSES:
         largest = np.argsort(-counts, kind="stable")[: len(spare)]
         found[largest] = spare[np.argsort(-sizes[spare], kind="stable")]
     return found[codes]
@@ -255,8 +263,3 @@ def _sample_runs(codes: Integers, most: int) -> Integers:
 
 def _spaced(rows: Integers, most: int) -> Integers:
     return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
-
-
-def _weights(points: Points) -> Floats:
-    """Unequal rows have unequal sums under these."""
-    return np.random.default_rng(0).uniform(1, math.e, points.shape[1])

@@ -49,7 +49,7 @@ def measure_extent(sample: Strata, landmarks: Landmarks) -> Extent:
 
 def detect_collapse(case: Case) -> Finding:
     """Copies count here: they are what a collapse is made of."""
-    if case.batch.rows < FEWEST_ROWS_FOR_GEOMETRY or not (case.collapsed or _has_shrunk(case)):
+    if not (case.collapsed or (case.batch.rows >= FEWEST_ROWS_FOR_GEOMETRY and _has_shrunk(case))):
         return Finding()
     headline = "The encoder has collapsed"
     fields = {"status": "degraded", "collapsed": True, "headline": headline}

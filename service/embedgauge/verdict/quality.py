@@ -18,7 +18,7 @@ from embedgauge.wire.verdict import Cause, Evidence, FallenClass, Status
 _FEWEST_ANCHORS = 20
 _KNOWN_SHARE = 0.5
 # A batch that could lose this much triplet accuracy and still pass is not called ok.
-_WIDEST_BAND = 0.15
+WIDEST_BAND = 0.15
 _FALLEN_CLASSES = 10
 # More of the baseline's rows than this, for each row of the batch, barely narrow the band.
 _BASELINE_FACTOR = 3
@@ -65,11 +65,7 @@ def detect_fall(case: Case) -> Finding:
     return (match if isinstance(match, Quality) else _weigh(case, match)).finding()
 
 
-def describe(evidence: Evidence) -> str:
-    return (
-        f"{evidence.score.replace('_', ' ')} is {evidence.observed:.3f} where "
-        f"{evidence.expected:.3f} was expected ({evidence.low:.3f} to {evidence.high:.3f})"
-    )
+describe = Evidence.describe
 
 
 def _usable_match(case: Case) -> Match | Quality:
@@ -163,15 +159,15 @@ def _conclude(case: Case, match: Match, evidence: list[Evidence]) -> Quality:
     note = f", with {new:,} new classes held to the baseline's" if new else ""
     if below:
         cause, clause = _find_cause(case, match)
-        detail = f"{describe(below[0])}{note}{clause}"
+        detail = f"{below[0].describe()}{note}{clause}"
         return Quality("degraded", "Worse than the baseline", detail, cause=cause)
-    if triplet.expected - triplet.low > _WIDEST_BAND + smallest_drop:
+    if triplet.expected - triplet.low > WIDEST_BAND + smallest_drop:
         return Quality.unknown(
             "the batch or its baseline is too small to show even a large fall",
             "send more rows, of more classes",
         )
     standing = "Better than" if triplet.observed > triplet.high else "In line with"
-    return Quality("ok", f"{standing} the baseline", describe(triplet) + note)
+    return Quality("ok", f"{standing} the baseline", triplet.describe() + note)
 
 
 def _sample(baseline: Baseline, device: torch.device) -> Sample:

@@ -68,7 +68,7 @@ class Strata(Classes):
             return self.vectors
         firsts = np.random.default_rng(1).integers(partitions, size=(self.rows, 1))
         chosen = (firsts + np.arange(min(partitions, MOST_PARTITIONS))) % partitions
-        return self.vectors[np.arange(self.rows)[:, None], chosen]
+        return np.take_along_axis(self.vectors, chosen[..., None], axis=1)
 
     def as_batch(self) -> Batch:
         return Batch(self.vectors, Labels(self.classes, [*range(len(self.counts))]))

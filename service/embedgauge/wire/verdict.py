@@ -26,6 +26,12 @@ class Evidence(Reply):
         "For the scores that decide: the z that a fall of just smallest_drop would have"
     )
 
+    def describe(self) -> str:
+        return (
+            f"{self.score.replace('_', ' ')} is {self.observed:.3f} where "
+            f"{self.expected:.3f} was expected ({self.low:.3f} to {self.high:.3f})"
+        )
+
 
 class FallenClass(Reply):
     """A class that scored below what was expected of it."""
@@ -44,7 +50,7 @@ class FarRow(Reply):
 class Drift(Reply):
     """How the rows lie among the baseline's, whatever their labels."""
 
-    evidence: list[Evidence] = Field(description="A value on either side of its band is drift")
+    evidence: list[Evidence] = Field(description="Any value above its band is drift")
     repeated_share: float = Field(description="The share of rows that repeat another's vector")
     farthest_rows: list[FarRow] = Field([], description="The farthest first")
 
