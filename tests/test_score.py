@@ -74,6 +74,19 @@ def test_only_the_equality_of_labels_matters(labels):
     assert embedgauge.score(VECTORS, labels).scores == embedgauge.score(VECTORS, LABELS).scores
 
 
+def test_rows_without_a_label_count_only_where_no_label_is_needed():
+    vectors, asked = np.vstack([VECTORS, [[2, 3]]]), {"scores": "map_at_r,silhouette,mean_norm"}
+    result = embedgauge.score(vectors, [*LABELS, -1], ignore_labels=-1, **asked)
+    expected = embedgauge.score(VECTORS, LABELS, **asked).scores
+    expected["mean_norm"] = embedgauge.score(vectors, **asked).scores["mean_norm"]
+    for name, score in result.scores.items():
+        assert (score.value, score.anchors) == (
+            pytest.approx(expected[name].value),
+            expected[name].anchors,
+        )
+    assert [warning.code for warning in result.warnings] == ["unlabelled_rows"]
+
+
 def test_the_input_is_left_as_it_was():
     vectors = VECTORS.astype(np.float32)
     embedgauge.score(vectors, LABELS, scores="all", normalize=True)
@@ -146,8 +159,9 @@ def test_the_paper_loss_also_gives_its_sum():
         (VECTORS + 1000, LABELS, []),
         (VECTORS * 1e-30, LABELS, []),
         (np.ones((4, 2)), LABELS, ["collapsed"]),
-        (1 + VECTORS * 1e-6, None, ["collapsed"]),
-        (np.tile(VECTORS, (5, 1, 1)), None, ["collapsed"]),
+        (1 + np.tile(VECTORS, (2, 1)) * 1e-6, None, ["collapsed"]),
+        (np.ones((2, 2)), None, ["identical_rows"]),
+        (np.tile(VECTORS, (8, 1, 1)), None, ["collapsed"]),
         (np.vstack([np.ones((99, 2)), [[5, 6]]]), None, ["collapsed"]),
         (np.zeros((4, 2)), LABELS, ["collapsed", "zero_vectors"]),
         (VECTORS - VECTORS[2], LABELS, ["zero_vectors"]),

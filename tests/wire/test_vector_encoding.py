@@ -36,7 +36,8 @@ def spellings(encoding, stored, field):
     yield from (read(in_base64(stored)) for read in (python, npz, json))
     yield from (read(stored) for read in (python, npz))
     if stored.ndim == 2:
-        yield python([row.tobytes() for row in stored])
+        yield from (python([blob(row.tobytes()) for row in stored]) for blob in (bytes, memoryview))
+        yield python(list(stored))
     if encoding == "bits":
         yield from (json(stored), python(stored.tolist()), python(torch.tensor(stored)))
     elif encoding != "float32":

@@ -154,6 +154,8 @@ def _unwrap(source: Any) -> Any:
         return np.ma.filled(source.astype(np.float64), np.nan)
     if isinstance(source, str | bytes):  # numpy's own text has __array__ too.
         return source
+    if isinstance(source, bytearray | memoryview):  # As database drivers give a blob.
+        return bytes(source)
     return np.asarray(source) if hasattr(source, "__array__") else source
 
 
@@ -303,8 +305,11 @@ def _read_numbers(place: str, vector: Any, dimensions: int) -> Any:
         raise InvalidInputError(
             f"{place} has partitions of unequal length; each needs {dimensions}"
         )
-    if isinstance(vector, np.ndarray) and vector.dtype.kind in "biuf" and vector.ndim == 1:
-        return vector
+    if isinstance(vector, np.ndarray) and vector.ndim == 1:
+        if vector.dtype.kind in "biuf":
+            return vector
+        if np.can_cast(vector.dtype, np.float32):
+            return vector.astype(np.float32)
     kinds = set(map(type, vector))
     if type(None) in kinds:
         raise NonFiniteError(f"{place} holds null; every value must be a finite number")
