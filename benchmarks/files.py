@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.timing import Table, ratio
-from embedgauge.files.reading import read_batch
+from embedgauge.files.reading import read_vector_file
 
 DIMENSIONS = 384
 
@@ -59,7 +59,9 @@ def main(rows: int = 10_000) -> None:
         for title, name, write, peer in cases(rows):
             path = Path(folder, name)
             write(path)
-            figure = ratio(lambda p=path: read_batch(p), lambda p=path, f=peer: f(p), rounds=3)
+            figure = ratio(
+                lambda p=path: read_vector_file(p).take(), lambda p=path, f=peer: f(p), rounds=3
+            )
             table.add(title, figure)
 
 

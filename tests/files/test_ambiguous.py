@@ -10,7 +10,8 @@ import embedgauge
 from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import InvalidInputError
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.reading import read_batch, read_vector_file
+from embedgauge.files.reading import read_vector_file
+from tests.support.saved_files import read_batch
 
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.normal(size=(150, 9)).astype(np.float32)
@@ -41,19 +42,15 @@ def test_a_dead_unit_beside_labels_is_a_dimension(tmp_path):
     assert read_batch(tmp_path / "a.csv").dimensions == 10
 
 
-def by_id(path):
-    path.write_text(json.dumps({f"doc{row}": v.tolist() for row, v in enumerate(VECTORS)}))
-
-
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("a.json", by_id),
+        ("a.json", lambda path: path.write_text(json.dumps(dict(enumerate(VECTORS.tolist()))))),
         ("a.json", lambda path: pd.DataFrame(VECTORS).to_json(path, orient="index")),
         ("a.npz", lambda path: np.savez(path, *VECTORS)),
     ],
 )
-def test_a_vector_for_each_key(tmp_path, name, write):
+def test_numbered_keys_could_be_rows_or_dimensions(tmp_path, name, write):
     write(tmp_path / name)
     with pytest.raises(InvalidInputError, match="could be a row or a dimension"):
         read_batch(tmp_path / name)

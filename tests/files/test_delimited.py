@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.reading import read_batch, read_vector_file
+from embedgauge.files.reading import read_vector_file
 from tests.support import saved_files as saved
-from tests.support.saved_files import VECTORS, assert_clean
+from tests.support.saved_files import VECTORS, assert_clean, read_batch
 
 
 @pytest.fixture
@@ -89,14 +89,14 @@ def test_a_title_above_numbers_with_no_header(read, mark):
     ],
 )
 def test_labels_stay_what_they_are(read, texts, labels):
-    found = read("label,d0,d1\n" + "".join(f"{text},0.5,1\n" for text in texts)).identities.labels
-    assert repr(found) == repr(labels)
+    found = read("label,d0,d1\n" + "".join(f"{text},0.5,1\n" for text in texts)).take().labels
+    assert repr(found.per_row()) == repr(labels)
 
 
 @pytest.mark.parametrize("twin", ["CAFÉ", "cafe\u0301", "café."])
 def test_labels_that_look_alike_are_kept_and_pointed_out(read, twin):
     file = read(f"label,d0,d1\ncafé,0.5,1\n{twin},0.5,1\n")
-    assert file.identities.labels == ["café", twin]
+    assert file.take().labels.per_row() == ["café", twin]
     assert "look alike" in file.notes[0]
 
 
@@ -141,7 +141,7 @@ def test_only_dimensions_become_dimensions(read, text, layout):
         ("label,d0,d1\na,1,2\n\nb,1\nc,1,2\n", "line 4 has 2 cells but the header has 3"),
         ("label,d0,d1\na,0,5,1,5\nb,0,5,1,5\n", "line 2 has 5 cells but the header has 3"),
         ("0.5\n0.5,1.5,2.5\n0.5,1.5,2.5\n", "line 1 holds numbers but does not match"),
-        ("label,d0,d1\na,1,2\n,1,2\n", "line 3: 'label' is empty"),
+        ("id,d0,d1\na,1,2\n,1,2\n", "line 3: 'id' is empty"),
         ("label,d0,d1\na,1,2\nb,1,\n", "line 3: 'd1' holds NaN or an empty value"),
         ("nan,nan\n0.5,1.5\n", "line 1: '1' holds NaN"),
         ("0.5,−1.5\n0.5,−1.5\n0.5,1.5\n", "line 1: '2' is '−1.5', not a number"),

@@ -3,9 +3,8 @@ import pytest
 from pyarrow import parquet
 
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.files.reading import read_batch
 from tests.support import saved_files as saved
-from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean
+from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean, read_batch
 
 
 @pytest.fixture
@@ -56,9 +55,9 @@ def test_labels_in_the_names_of_partition_folders(tmp_path):
 
 
 def test_a_bad_part_is_named(spark):
-    table = pa.table({"id": [1, 2], "label": ["a", None], "features": VECTORS[:2].tolist()})
+    table = pa.table({"id": [1, None], "label": ["a", "b"], "features": VECTORS[:2].tolist()})
     parquet.write_table(table, spark / "part-00003.parquet")
-    with pytest.raises(EmbedgaugeError, match=r"part-00003\.parquet: row 1: 'label' is empty"):
+    with pytest.raises(EmbedgaugeError, match=r"part-00003\.parquet: row 1: 'id' is empty"):
         read_batch(spark)
 
 

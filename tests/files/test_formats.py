@@ -11,10 +11,10 @@ from pyarrow import parquet
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.errors import EmbedgaugeError, NonFiniteError, TooLargeError, UndecodableError
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.reading import read_batch, read_vector_file, spool_vector_file
+from embedgauge.files.reading import read_vector_file, spool_vector_file
 from tests.support import saved_files as saved
 from tests.support.bodies import claiming
-from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean
+from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean, read_batch
 
 ALL = [*saved.WRITERS, *saved.OTHER_WRITERS]
 
@@ -174,7 +174,7 @@ def test_a_limit_is_checked_on_the_header_alone(tmp_path):
     with (tmp_path / "a.npy").open("wb") as file:
         file.write(header)
         file.truncate(len(header) + 4 * 10**10)  # a hole, which takes no room
-    with pytest.raises(TooLargeError, match=r"200,000 vectors.*--batch-size"):
+    with pytest.raises(TooLargeError, match=r"200,000 vectors; use a sample"):
         read_batch(tmp_path / "a.npy")
 
 

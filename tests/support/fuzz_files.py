@@ -26,8 +26,8 @@ from embedgauge.batch.limits import MIB, Limits
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.inputs import read_inputs
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.reading import read_batch
 from tests.support import fuzz_bodies, saved_files
+from tests.support.saved_files import read_batch
 
 LIMITS = Limits(max_body_bytes=8 * MIB, max_json_bytes=8 * MIB)
 SPARE_MEMORY = 1024 * MIB

@@ -9,6 +9,10 @@ import pyarrow as pa
 import safetensors.numpy
 from pyarrow import feather, ipc, parquet
 
+from embedgauge.batch.limits import DEFAULT_LIMITS
+from embedgauge.files.layout import USUAL_LAYOUT
+from embedgauge.files.reading import read_vector_file
+
 # Sixty-fourths are exact in every dtype and every printed form. Ten columns take the fast path.
 VECTORS = (np.random.default_rng(0).integers(-127, 128, (12, 10)) / 64).astype(np.float32)
 LABELS = ["007", "7", "NA"] * 4
@@ -137,3 +141,7 @@ def assert_clean(batch, labels=LABELS, ids=IDS):
     np.testing.assert_array_equal(batch.vectors, VECTORS[:, None], strict=True)
     assert (batch.labels and batch.labels.per_row()) == labels
     assert batch.ids == ids
+
+
+def read_batch(path, layout=USUAL_LAYOUT, limits=DEFAULT_LIMITS):
+    return read_vector_file(path, layout, limits).take()

@@ -1,12 +1,12 @@
 """`embedgauge embed`: a file of inputs, through a model, to an npz that the other commands read."""
 
 import argparse
-import os
 from pathlib import Path
 
 from embedgauge.cli import flags
 from embedgauge.cli.status import FINE
 from embedgauge.errors import InvalidInputError, InvalidOptionError
+from embedgauge.files import write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.output_path(".npz"),
         metavar="FILE.npz",
         help="Where the vectors go, with the file's labels and ids",
+    )
+    parser.add_argument(
+        "--role",
+        choices=("query", "document"),
+        help="Which side of a search the texts are, for a model that gives each its own prefix",
     )
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda or cuda:1 (default: a GPU if there is one)"
@@ -49,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     models = ModelRepository(settings.models)
     columns = models.describe(arguments.model).columns
     device = resolve_devices(arguments.device)[0]
-    rows = read_inputs(arguments.file, flags.layout_of(arguments), columns, settings.limits)
+    layout, documents = flags.layout_of(arguments), arguments.role == "document"
+    rows = read_inputs(arguments.file, layout, columns, settings.limits, documents=documents)
     terminal.print_notes(arguments.file, rows.notes)
     with progress_bar("Embedding") as bar, errors_naming(arguments.file):
         made = models.embed(
@@ -57,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
             rows.inputs,
             rows.labels,
             rows.ids,
+            groups=rows.groups,
+            role=arguments.role,
             device=device,
             limits=settings.limits,
             progress=bar,
@@ -64,19 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
     body = vectors_body(made.batch)
     if body.media_type != NPZ_TYPE:
         raise InvalidInputError("an npz cannot hold labels or ids so long, or that end in NUL")
-    _write_whole(arguments.output, body.content)
+    write_whole(arguments.output, body.content)
     shape = wording.shape(BatchShape.of(made.batch))
     terminal.say(f"Wrote {arguments.output}: {shape}, by {made.provider}.")
     for notice in made.notices:
         terminal.finding("warning", notice.message)
     return FINE
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    """A full disk or an interrupt leaves any earlier file as it was."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

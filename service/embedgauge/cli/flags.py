@@ -13,7 +13,24 @@ from embedgauge.wire.options import Options
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
-_METAVARS = {"scores": "LIST", "gate_score": "SCORE", "k": "N"}
+_METAVARS = {
+    "scores": "LIST",
+    "gate_score": "SCORE",
+    "k": "N",
+    "anchors": "N",
+    "ignore_labels": "LIST",
+}
+_READING_OPTIONS = ("ignore_labels", "vector_encoding")
+_WAYS_PAST_THE_LIMIT = {
+    "anchors": "estimate the whole file's scores with --anchors",
+    "batch_size": "score in smaller batches with --batch-size",
+}
+SEARCH_FLAGS = {
+    "queries": "The queries' vectors, or with --model their texts",
+    "corpus": "The documents' vectors or texts",
+    "qrels": "Which documents answer which query: TREC, BEIR or JSON",
+    "results": "The ids that your own index returned for each query",
+}
 
 
 def flag_of(name: str) -> str:
@@ -35,7 +52,7 @@ def add_option_flags(
 
 def _help(field: FieldInfo) -> str:
     text = str(field.description).replace("false leaves", "--no-record leaves").replace("%", "%%")
-    has_default = field.annotation is not bool and field.default not in (None, "")
+    has_default = field.annotation is not bool and field.default not in (None, "", ())
     return f"{text} (default: {field.default})" if has_default else text
 
 
@@ -54,8 +71,7 @@ def options_of(arguments: argparse.Namespace, kind: type[AnyOptions]) -> AnyOpti
     try:
         return kind.parse({}, given_flags(arguments, kind.model_fields))
     except InvalidOptionError as error:
-        name, _, reason = error.detail.partition(":")
-        raise InvalidOptionError(f"{flag_of(name)}:{reason}") from None
+        raise InvalidOptionError(error.reason, error.option and flag_of(error.option)) from None
 
 
 def add_layout_flags(
@@ -72,14 +88,20 @@ def add_layout_flags(
         group.add_argument("--input-column", metavar="NAME", help="The text for the model")
     group.add_argument("--label-column", metavar="NAME", help="The column or array of labels")
     group.add_argument("--id-column", metavar="NAME", help="The column or array of ids")
+    group.add_argument("--group-column", metavar="NAME", help="The column or array of groups")
     group.add_argument("--ignore-columns", metavar="LIST", help="Columns to leave out")
     group.add_argument(
-        "--labels", type=Path, metavar="FILE", help="A file of labels, in the order of the rows"
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="A file of labels, with a key or in the order of the rows",
     )
     return group
 
 
 def layout_of(arguments: argparse.Namespace) -> ColumnSpec:
+    options = options_of(argparse.Namespace(**given_flags(arguments, _READING_OPTIONS)), Options)
+    ways = [way for name, way in _WAYS_PAST_THE_LIMIT.items() if hasattr(arguments, name)]
     return ColumnSpec(
         vector_column=getattr(arguments, "vector_column", None),
         label_column=arguments.label_column,
@@ -87,7 +109,19 @@ def layout_of(arguments: argparse.Namespace) -> ColumnSpec:
         input_column=getattr(arguments, "input_column", None),
         ignore_columns=tuple(filter(None, (arguments.ignore_columns or "").split(","))),
         labels=arguments.labels,
+        group_column=arguments.group_column,
+        by=getattr(arguments, "by", None),
+        ignore_labels=options.ignore_labels,
+        vector_encoding=options.vector_encoding,
+        allow_torch=True,
+        remedy=", or ".join(["use a sample", *ways]),
     )
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a search, where one npz or BEIR folder does not hold it all")
+    for name, text in SEARCH_FLAGS.items():
+        group.add_argument(flag_of(name), type=Path, metavar="FILE", help=text)
 
 
 def add_place_flags(

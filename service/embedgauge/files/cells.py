@@ -6,21 +6,38 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from embedgauge.batch.limits import Limits
-from embedgauge.errors import NonFiniteError, TooLargeError, quote
-from embedgauge.files.printed import looks_printed, parse_printed
+from embedgauge.batch.vectors import VectorEncoding, decode_vector
+from embedgauge.errors import InvalidInputError, NonFiniteError, TooLargeError, quote
 from embedgauge.files.table import CellError, Cells
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 NON_FINITE = {"nan", "-nan", "inf", "-inf", "infinity", "-infinity"}
 _SPARK_KEYS = {"type", "values"}
 
+# A whole vector in one cell of text, as Python, numpy, torch or a database prints it.
+_VALUE = r"(?:[+-]?(?:\d|\.\d|nan|inf)[\w.+-]*)"
+# A lone number in round brackets is an accountant's negative, not a vector.
+_OPENING = re.compile(
+    rf"(?:(?:array|tensor)\()?[\[({{][\s\[]*(?:np\.\w+\({_VALUE}\)|{_VALUE}(?:[\s;|\]]|,(?!\d+\)$)))"
+)
+_DECIMAL = r"[+-]?\d+\.\d+(?:[eE][+-]?\d+)?"
+_BARE = re.compile(rf"{_DECIMAL}(?:[ ,;|]+{_DECIMAL})+")
+_WRAPPED = re.compile(r"(?:array|tensor)\((\[.*\])(?:,[^\]]*)?\)", re.DOTALL)
+_NUMPY_SCALAR = re.compile(r"np\.\w{1,12}\(([^()]{1,40})\)")
+_BETWEEN_PARTITIONS = re.compile(r"\][\s,]*\[")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{6,}={0,2}|[A-Za-z0-9+/]{2,3}==?")
+_BRACKETS = {"[]", "()", "{}"}
+
 
 def holds_vectors(cells: Cells) -> bool:
     if isinstance(cells, np.ndarray):
         return cells.ndim > 1 and cells.shape[1:] != (1,) and cells.dtype.kind not in "SUO"
-    first = next((cell for cell in cells if cell is not None and cell != ""), None)
+    first = next((cell for cell in cells if not isinstance(cell, str | None) or cell), None)
+    if isinstance(first, np.ndarray):
+        return True
     if isinstance(first, dict):
         return first.keys() >= _SPARK_KEYS
     if isinstance(first, str):
@@ -40,6 +57,12 @@ def sample_numbers(cells: Cells) -> NDArray[np.float64] | None:
     return np.array(numbers) if numbers and is_numeric else None
 
 
+def is_measure(cells: Cells) -> bool:
+    """Whether these are numbers with fractions, which no label or id is."""
+    numbers = sample_numbers(cells)
+    return numbers is not None and bool((np.abs(numbers - numbers.round()) > 0).any())
+
+
 def to_numbers(cells: Cells) -> NDArray[Any]:
     """One number for each row, NaN where the cell is empty."""
     if isinstance(cells, np.ndarray):
@@ -55,15 +78,20 @@ def to_numbers(cells: Cells) -> NDArray[Any]:
     return numbers
 
 
-def to_vectors(cells: Cells, shape: tuple[int, ...] | None, limits: Limits) -> NDArray[Any]:
+def to_vectors(
+    cells: Cells, shape: tuple[int, ...] | None, encoding: VectorEncoding, limits: Limits
+) -> NDArray[Any]:
     """The vectors as one array. `shape` is that of each earlier row, if there were any."""
-    if isinstance(cells, np.ndarray) and cells.ndim > 1 and cells.dtype.kind not in "SU":
+    if isinstance(cells, np.ndarray) and cells.dtype.kind == "S":
+        cells = np.char.decode(cells, errors="replace")
+    if isinstance(cells, np.ndarray) and cells.ndim > 1 and cells.dtype.kind not in "UO":
         _check_row(0, cells.shape[1:], shape)
         return cells
     vectors: list[NDArray[Any]] = []
     for row, cell in enumerate(cells.tolist() if isinstance(cells, np.ndarray) else cells):
-        vector = _read_vector(row, cell, limits)
+        vector = _read_vector(row, cell, encoding, limits)
         _check_row(row, vector.shape, shape)
+        limits.check_shape("a row", 1, vector.shape[-1])
         shape = vector.shape
         vectors.append(vector)
     return np.stack(vectors)
@@ -97,11 +125,20 @@ def _check_row(row: int, found: tuple[int, ...], expected: tuple[int, ...] | Non
         raise CellError(row, f"has {sizes[0]} values but the rows before it have {sizes[1]}")
 
 
-def _read_vector(row: int, cell: Any, limits: Limits) -> NDArray[Any]:
-    if cell is None or cell == "":
+def _read_vector(row: int, cell: Any, encoding: VectorEncoding, limits: Limits) -> NDArray[Any]:
+    if cell is None or (isinstance(cell, str) and cell in ("", "\\N")):
         raise CellError(row, "is empty; every row needs a vector", NonFiniteError)
+    if is_encoded(cell):
+        try:
+            return decode_vector("", cell, encoding)
+        except InvalidInputError as error:
+            raise CellError(
+                row, error.detail.strip().replace("set vector_", "use --vector-")
+            ) from None
     if isinstance(cell, str):
-        cell = parse_printed(row, cell)
+        # A database prints a vector of bits as one run of digits.
+        is_bits = encoding == "bits" and not cell.strip("01")
+        cell = list(map(int, cell)) if is_bits else _parse_printed(row, cell)
     elif isinstance(cell, dict) and cell.keys() >= _SPARK_KEYS:
         cell = _densify(row, cell, limits) if cell["type"] == 0 else cell["values"]
     if not isinstance(cell, list | np.ndarray):
@@ -144,3 +181,56 @@ def _densify(row: int, sparse: dict[str, Any], limits: Limits) -> NDArray[np.flo
 
 def _show(cell: Any) -> str:
     return quote(cell) if isinstance(cell, str | float) else f"a {type(cell).__name__}"
+
+
+def looks_printed(cell: str) -> bool:
+    return bool((_OPENING.match(cell) and cell.endswith(("]", ")", "}"))) or _BARE.fullmatch(cell))
+
+
+def is_encoded(cell: Any) -> bool:
+    """Whether a cell is base64 or raw bytes."""
+    if isinstance(cell, str):
+        return bool(_BASE64.fullmatch(cell)) and not cell.isdigit()
+    return isinstance(cell, bytes)
+
+
+def _parse_printed(row: int, cell: str) -> list[Any]:
+    text = cell.strip()
+    if "..." in text or "…" in text:
+        raise CellError(
+            row, 'was cut short with "..." when it was printed; save .tolist(), or use Parquet'
+        )
+    try:
+        return _parse(text)
+    except ValueError:
+        raise CellError(row, f"is not a vector of numbers: {quote(cell)}") from None
+
+
+def _parse(text: str) -> list[Any]:
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1]
+    if "np." in text:
+        text = _NUMPY_SCALAR.sub(r"\1", text)
+    bracketed = text[:1] + text[-1:] in _BRACKETS
+    inner = text[1:-1].strip() if bracketed else text
+    if inner[:1] + inner[-1:] == "[]":
+        return [_parse_flat(part) for part in _BETWEEN_PARTITIONS.split(inner[1:-1])]
+    numbers = _parse_flat(inner)
+    if len(numbers) < 2 and not bracketed:
+        raise ValueError(text)
+    return numbers
+
+
+def _parse_flat(text: str) -> list[Any]:
+    for separator in ";|":
+        if separator in text:
+            return [float(value.replace(",", ".")) for value in text.split(separator)]
+    if "," not in text:
+        return [float(value) for value in text.split()]
+    if "." not in text and ", " in text and re.search(r"\d,\d", text):
+        raise ValueError("decimal commas cannot be told from the commas between values")
+    try:
+        numbers: list[Any] = from_json(f"[{text}]")  # several times as fast as float()
+    except ValueError:
+        return [float(value) for value in text.split(",")]
+    return numbers

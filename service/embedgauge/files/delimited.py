@@ -1,27 +1,37 @@
-"""CSV and TSV. Arrow parses the plain blocks quickly, and Python the rest, naming any fault."""
+"""CSV and TSV. Arrow, if installed, parses plain blocks quickly, and Python names any fault."""
 
 import io
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from importlib.util import find_spec
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import csv as arrow_csv
 
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.dialect import Dialect, find_dialect
-from embedgauge.files.records import Record, split_records
-from embedgauge.files.table import PIECE_VALUES, Cells, Piece, Table
-from embedgauge.files.text import open_text, read_block, read_line, read_lines
+from embedgauge.files.cells import NUMBER
+from embedgauge.files.dialect import Dialect, Record, find_dialect, split_records
+from embedgauge.files.table import PIECE_VALUES, SAMPLE_ROWS, Cells, Piece, Table
+from embedgauge.files.text import (
+    SkippedLines,
+    filled_lines,
+    open_text,
+    read_block,
+    read_line,
+    read_lines,
+    suffix_of,
+)
 
 _SWAP_MARKS = str.maketrans(",.", ".,")
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "\\n"}
 
 
 def open_delimited(path: Path, header_words: Collection[str]) -> Table:
+    if suffix_of(path) in (".txt", ".vec") and (words := _open_word_vectors(path)):
+        return words
     with open_text(path) as stream:
         dialect = find_dialect(read_block(stream), header_words)
     rows = [_fit(record, dialect) for record in dialect.sample if record.cells != dialect.header]
@@ -34,16 +44,59 @@ def open_delimited(path: Path, header_words: Collection[str]) -> Table:
     )
 
 
+def _open_word_vectors(path: Path) -> Table | None:
+    """word2vec's and GloVe's text: a word, never quoted, then its numbers, parted by spaces.
+
+    word2vec starts with the numbers of rows and dimensions.
+    """
+    with open_text(path) as stream:
+        head = [line.split() for line in islice(io.StringIO(read_block(stream)), SAMPLE_ROWS)]
+    head = [fields for fields in head if fields]
+    if len(head) < 2:
+        return None
+    dimensions = min(map(len, head[1:])) - 1
+    counted = head[0][0].isdecimal() and head[0][1:] == [str(dimensions)] and dimensions > 1
+    words = [fields[0] for fields in head]
+    if not counted and (
+        dimensions < 2
+        or len(set(words)) < len(words)
+        or 2 * sum(bool(NUMBER.fullmatch(word)) for word in words) >= len(words)
+        or len(head[0]) != dimensions + 1
+        or not all(map(NUMBER.fullmatch, head[0][1:]))
+        or not any("." in field for field in head[0][1:])
+    ):
+        return None
+
+    def read(*_: object) -> Iterator[Piece]:
+        with open_text(path) as stream:
+            rows = islice(filled_lines(stream), counted, None)
+            while lines := dict(islice(rows, SAMPLE_ROWS)):
+                cells = [_split_word(line, dimensions) for line in lines.values()]
+                words, vectors = map(list, zip(*cells, strict=True))
+                yield Piece({"1": words, "vectors": vectors}, list(lines))
+
+    return Table(next(read()).columns, read, untyped=["1"], ids="1")
+
+
+def _split_word(line: str, dimensions: int) -> tuple[str, str]:
+    """A word may hold spaces. One that seems to end in a number is a row that is too long."""
+    word, *numbers = line.strip(" \n").replace("\t", " ").split(" ")
+    while len(numbers) > dimensions and not NUMBER.fullmatch(numbers[0]):
+        word += f" {numbers.pop(0)}"
+    return word, " ".join(numbers)
+
+
 def _read(
     path: Path, dialect: Dialect, names: Sequence[str], numeric: Collection[str]
 ) -> Iterator[Piece]:
     with open_text(path) as stream:
-        line = dialect.sample[0].line
+        line, skipped = dialect.sample[0].line, SkippedLines()
         for _ in range(line - 1):
             read_line(stream)
         while block := read_block(stream):
             end = line + block.count("\n") + (not block.endswith("\n"))
             if piece := _parse_plain(block, range(line, end), dialect, names, numeric):
+                skipped.allow(end - line)
                 yield piece
                 line = end
                 continue
@@ -54,6 +107,9 @@ def _read(
                 # A header in the middle is what joining files with cat leaves.
                 if any(record.cells) and record.cells != dialect.header:
                     rows.append(Record(record.line, _fit(record, dialect)))
+                    skipped.allow(1)
+                else:
+                    skipped.skip(record.line, len(record.cells))
                 is_last = line + lines.count >= end
                 if rows and (is_last or len(rows) * (len(dialect.names) + 16) > PIECE_VALUES // 4):
                     yield _to_piece(rows, dialect, names, numeric)
@@ -77,8 +133,13 @@ def _parse_plain(
     block: str, lines: range, dialect: Dialect, names: Sequence[str], numeric: Collection[str]
 ) -> Piece | None:
     """The block as Arrow reads it, where that is one row a line and surely what Python reads."""
+    if len(numeric) < 8 or "\ufeff" in block or not find_spec("pyarrow"):
+        return None
+    import pyarrow as pa
+    from pyarrow import csv as arrow_csv
+
     data = block.encode()
-    if len(numeric) < 8 or "\ufeff" in block or not _has_plain_quotes(data, dialect.delimiter):
+    if not _has_plain_quotes(data, dialect.delimiter):
         return None
     try:
         table = arrow_csv.read_csv(
@@ -160,6 +221,9 @@ def _to_piece(
 def _parse_numbers(
     name: str, cells: Sequence[str], lines: list[int], decimal: str
 ) -> NDArray[np.float64]:
+    if decimal == ".":
+        with suppress(ValueError):
+            return np.fromiter(map(float, cells), np.float64, len(cells))
     numbers = []
     for line, cell in zip(lines, cells, strict=True):
         try:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from embedgauge.batch.roles import VECTORS, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.cells import NON_FINITE, holds_vectors, sample_numbers
-from embedgauge.files.names import find_named, find_usual, listing, only
+from embedgauge.files.cells import NON_FINITE, holds_vectors, is_encoded, sample_numbers
+from embedgauge.files.layout import find_named, find_usual, leaf, listing, only
 from embedgauge.files.table import SAMPLE_ROWS, Cells, Table
 
 _NUMBERED = re.compile(r"(\D*|.*\D)(\d{1,6})(\D?)", re.DOTALL)
@@ -34,15 +34,20 @@ def find_vectors(
     if asked is not None:
         return _find_asked(asked, free)
     whole = [name for name in free if holds_vectors(table.sample[name])]
-    if usual := find_usual(VECTORS, free, whole.__contains__):
+    if usual := _find_usual_vectors(table, free, whole):
         return VectorColumns([usual], spread=False)
     numbers = {
         name: values
         for name in free
-        if not is_bookkeeping(name) and (values := sample_numbers(table.sample[name])) is not None
+        if not is_bookkeeping(name)
+        and not is_bookkeeping(leaf(name))
+        and (values := sample_numbers(table.sample[name])) is not None
     }
     families = {} if table.headerless else _find_families(free, numbers)
-    chosen = only(VECTORS, [*(name for name in whole if name not in _TOKEN_COLUMNS), *families])
+    whole = [name for name in whole if leaf(name) not in _TOKEN_COLUMNS]
+    # Beside a longer list, a very short one is a box, a place or a key to sort by.
+    whole = [name for name in whole if not _is_short(table.sample[name])] or whole
+    chosen = only(VECTORS, [*whole, *families])
     if chosen is None:
         return _find_unnumbered(table, free, numbers)
     if chosen not in families:
@@ -56,6 +61,28 @@ def find_vectors(
     left_out = [name for name in sorted(numbers.keys() - names) if not _is_whole(numbers[name])]
     note = f"the vectors are {listing(names, 4)}, without the numbers in {listing(left_out)}"
     return VectorColumns(names, spread=True, note=note if left_out else None)
+
+
+def _find_usual_vectors(table: Table, free: Sequence[str], whole: list[str]) -> str | None:
+    """Named vectors count too, such as `vector.image` or `embeddings.float`."""
+    usual = [name for name in free if fold(name) in VECTORS.usual]
+    within = [name for name in free if set(fold(name).split(".")).intersection(VECTORS.usual)]
+    encoded = [name for name in within if any(map(is_encoded, table.sample[name][:1]))]
+    return (
+        only(VECTORS, [name for name in usual if name in whole])
+        or only(VECTORS, [name for name in within if name in whole])
+        # A usual name that does not fit is still chosen, so that its fault gets reported.
+        or only(VECTORS, usual or encoded)
+        or find_usual(VECTORS, free, whole.__contains__)
+    )
+
+
+def _is_short(cells: Cells) -> bool:
+    if isinstance(cells, np.ndarray):
+        return cells.shape[-1] <= 4
+    return all(
+        isinstance(cell, list) and len(cell) <= 4 and list not in map(type, cell) for cell in cells
+    )
 
 
 def _find_asked(asked: str, free: Sequence[str]) -> VectorColumns:
@@ -106,7 +133,10 @@ def _check_no_gap(names: list[str]) -> None:
 def _find_unnumbered(
     table: Table, free: Sequence[str], numbers: dict[str, NDArray[np.float64]]
 ) -> VectorColumns:
-    if len(numbers) < 2:
+    # A reply's own figures are no dimensions: a hit's `_score`, or one row of times and costs.
+    numbers = {name: values for name, values in numbers.items() if not leaf(name).startswith("_")}
+    nests = {name.rpartition(".")[0] for name in numbers if name not in table.untyped}
+    if len(numbers) < 2 or (len(nests) > 1 and len(table.sample[next(iter(numbers))]) == 1):
         raise InvalidInputError(
             f"found no vectors among {listing(table.sample)}; name them with {VECTORS.flag}, "
             "or make them with --model"

@@ -1,51 +1,168 @@
-"""Opens a path as a table, by its file name. A format's libraries load only when it is met."""
+"""Opens a path as a table: a file by its name, or a folder as the parts of one table.
 
-from collections.abc import Collection
+A format's libraries load only when it is met.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from embedgauge.batch.limits import Limits
-from embedgauge.errors import UnsupportedMediaTypeError
-from embedgauge.files.table import Table
+from embedgauge.errors import InvalidInputError, UnsupportedMediaTypeError, quote
+from embedgauge.files import arrays
+from embedgauge.files.delimited import open_delimited
+from embedgauge.files.json_rows import open_json
+from embedgauge.files.layout import ColumnSpec, check_latecomers, listing
+from embedgauge.files.table import NoRowsError, Piece, Table, errors_naming
 from embedgauge.files.text import suffix_of
 
-_PICKLES = {".pkl", ".pickle", ".pt", ".pth", ".joblib"}
+_ARRAYS = {
+    ".npz": arrays.open_npz,
+    ".npy": arrays.open_npy,
+    ".safetensors": arrays.open_safetensors,
+    **dict.fromkeys((".fvecs", ".ivecs", ".bvecs"), arrays.open_vecs),
+    **dict.fromkeys((".h5", ".hdf5"), arrays.open_hdf5),
+}
+_ARROW = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITED = (".csv", ".tsv", ".txt", ".vec")
+_TORCH = (".pt", ".pth")
+_PICKLES = (".pkl", ".pickle", ".joblib", *_TORCH)
+
+_PART = re.compile(r"part[-._]\d.*")
+_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})(-\w+)?\.\w+")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def open_table(path: Path, header_words: Collection[str], limits: Limits) -> Table:
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in (*_ARRAYS, *_ARROW, *_JSON, *_DELIMITED, *_TORCH)
+
+
+def open_table(
+    path: Path, layout: ColumnSpec, limits: Limits, columns: Sequence[str] = ()
+) -> Table:
+    """`columns` are more names that a text file's header may have."""
     if path.is_dir():
-        from embedgauge.files.folder import open_folder
-
-        return open_folder(path, lambda part: _open_file(part, header_words, limits))
-    return _open_file(path, header_words, limits)
-
-
-def _open_file(path: Path, header_words: Collection[str], limits: Limits) -> Table:
+        return _open_folder(path, lambda part: open_table(part, layout, limits, columns))
     path.stat()  # so that every format reports a missing file alike
     suffix = suffix_of(path)
     if not path.is_file():
         raise UnsupportedMediaTypeError("this is not a regular file; save the data to one")
-    if suffix in (".npz", ".npy", ".safetensors"):
-        from embedgauge.files.arrays import open_npy, open_npz, open_safetensors
-
-        return {".npz": open_npz, ".npy": open_npy}.get(suffix, open_safetensors)(path)
-    if suffix in (".parquet", ".pq", ".arrow", ".arrows", ".feather"):
+    if suffix in _ARRAYS:
+        return _ARRAYS[suffix](path)
+    if suffix in _ARROW:
         from embedgauge.files.arrow import open_arrow, open_parquet
 
-        return open_parquet(path) if suffix.startswith(".p") else open_arrow(path)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        from embedgauge.files.json_rows import open_json
-
+        return (open_parquet if suffix.startswith(".p") else open_arrow)(path, limits)
+    if suffix in _JSON:
         return open_json(path, limits)
-    if suffix in (".csv", ".tsv", ".txt"):
-        from embedgauge.files.delimited import open_delimited
-
-        return open_delimited(path, header_words)
+    if suffix in _DELIMITED:
+        return open_delimited(path, layout.header_words(columns))
+    if suffix in _TORCH and layout.allow_torch:
+        return arrays.open_torch(path)
     if suffix in _PICKLES:
         raise UnsupportedMediaTypeError(
             "this is a pickle, which can run code and is never loaded; "
             "save it with numpy.savez or safetensors"
         )
     raise UnsupportedMediaTypeError(
-        "the name must end in .npz, .npy, .safetensors, .parquet, .arrow, .json, .jsonl, "
-        ".csv, .tsv or .txt"
+        "the name must end in .npz, .npy, .safetensors, .pt, .h5, .fvecs, .parquet, .arrow, "
+        ".json, .jsonl, .csv, .tsv, .txt or .vec"
     )
+
+
+def _open_folder(folder: Path, open_part: Callable[[Path], Table]) -> Table:
+    """One table in parts, as Spark, Dask and Hugging Face datasets write them."""
+    tables: dict[Path, Table] = {}
+    for part in _find_parts(folder):
+        name = part.relative_to(folder)
+        with errors_naming(name), suppress(NoRowsError):
+            if not (table := open_part(part)).is_empty:
+                tables[name] = table
+    if not tables:
+        raise NoRowsError("there are no rows")
+    first_name, first = next(iter(tables.items()))
+
+    def read(names: Sequence[str], numeric: Collection[str]) -> Iterator[Piece]:
+        for part, table in tables.items():
+            with errors_naming(part):
+                check_latecomers(table.sample.keys() - sample.keys(), names)
+            yield from _read_part(part, table, names, numeric)
+
+    keys = {key: [value] for key, value in _partition_keys(first_name).items()}
+    sample = {**keys, **first.sample}
+    lengths = {}
+    if all(table.lengths for table in tables.values()):
+        lengths = dict.fromkeys(sample, sum(max(t.lengths.values()) for t in tables.values()))
+    untyped = {*first.untyped, *(keys.keys() - first.sample.keys())}
+    return Table(sample, read, lengths, untyped, first.headerless)
+
+
+def _read_part(
+    part: Path, table: Table, names: Sequence[str], numeric: Collection[str]
+) -> Iterator[Piece]:
+    keys = _partition_keys(part)
+    stored = [name for name in names if name in table.sample]
+    if missing := [name for name in names if name not in table.sample and name not in keys]:
+        raise InvalidInputError(f"{part} lacks the column {quote(missing[0])} of the other parts")
+    with errors_naming(part):
+        for piece in table.read(
+            stored or list(table.sample)[:1], set(stored).intersection(numeric)
+        ):
+            rows = len(next(iter(piece.columns.values())))
+            constants = {key: [value] * rows for key, value in keys.items()}
+            yield replace(piece, columns={**constants, **piece.columns}, part=str(part))
+
+
+def _partition_keys(part: Path) -> dict[str, str | None]:
+    """`partitionBy("label")` moves that column out of the files, into folders named label=…"""
+    pairs = (unquote(name).partition("=") for name in part.parent.parts)
+    return {key: None if value == _NULL_PARTITION else value for key, _, value in pairs}
+
+
+def _find_parts(folder: Path) -> list[Path]:
+    if (folder / "_delta_log").exists():
+        raise InvalidInputError(
+            "a Delta table keeps deleted rows in its folder; export it as plain Parquet"
+        )
+    if (folder / "_temporary").exists():
+        raise InvalidInputError("Spark has not finished writing this folder: it holds _temporary")
+    entries = _visible(folder)
+    parts = _partitioned(folder) or [path for path in entries if _PART.fullmatch(path.name)]
+    parts = parts or _find_shards(entries)
+    if not parts:
+        raise InvalidInputError(
+            "this folder holds no part files of one table; name what to read among "
+            + listing(entry.name for entry in entries)
+        )
+    return parts
+
+
+def _visible(folder: Path) -> list[Path]:
+    """In the order of their numbers, so that part.10 follows part.9."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
+    return sorted(entries, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
+
+
+def _partitioned(folder: Path) -> list[Path]:
+    parts: list[Path] = []
+    for child in _visible(folder):
+        if "=" in child.name and child.is_dir():
+            parts += _partitioned(child) or [path for path in _visible(child) if path.is_file()]
+    return parts
+
+
+def _find_shards(entries: list[Path]) -> list[Path]:
+    shards = {path: match for path in entries if (match := _SHARD.fullmatch(path.name))}
+    splits = sorted({match["split"] for match in shards.values()})
+    if len(splits) > 1:
+        raise InvalidInputError(f"this folder mixes the splits {listing(splits)}; name one's files")
+    for match in shards.values():
+        if int(match["count"]) != len(shards):
+            raise InvalidInputError(
+                f"this folder has {len(shards)} of {int(match['count'])} shards"
+            )
+    return list(shards)

@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 
 from embedgauge.batch.labels import Label
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
-from embedgauge.batch.roles import TEXT, is_bookkeeping
+from embedgauge.batch.roles import TEXT, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 from embedgauge.files.cells import holds_vectors, to_finite_float32, to_numbers
 from embedgauge.files.formats import open_table
-from embedgauge.files.identities import check_filled, to_values
-from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec
-from embedgauge.files.metadata import read_metadata
-from embedgauge.files.names import find_named, find_usual, header_words, listing, only
-from embedgauge.files.scan import Identities, Scan
+from embedgauge.files.label_file import join_labels
+from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec, find_named, find_usual, listing, only
+from embedgauge.files.scan import Identities, Scan, check_filled, to_values
 from embedgauge.files.table import CellError, Piece, Table, errors_naming
 from embedgauge.files.text import open_lines, suffix_of
 
@@ -31,8 +29,12 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def labels(self) -> list[Label] | None:
-        return self.identities.labels
+    def labels(self) -> list[Label | None] | None:
+        return self.identities.labels.per_row() if self.identities.labels else None
+
+    @property
+    def groups(self) -> list[Label | None] | None:
+        return self.identities.groups.per_row() if self.identities.groups else None
 
     @property
     def ids(self) -> list[Label] | None:
@@ -52,20 +54,27 @@ def read_inputs(
     layout: ColumnSpec = USUAL_LAYOUT,
     columns: Sequence[str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
-    by: str | None = None,
+    *,
+    documents: bool = False,
 ) -> Inputs:
-    """Texts, or with `columns` a tabular model's rows. At most `limits.max_vectors` of them."""
+    """Texts, or with `columns` a tabular model's rows. At most `limits.max_vectors` of them.
+
+    A corpus's `documents` start with their titles, and may be empty.
+    """
     path = Path(path)
     inputs: list[Any] = []
 
     def add(piece: Piece) -> None:
-        inputs.extend(
-            _texts(scan, piece, *names) if columns is None else _rows(scan, piece, names, columns)
-        )
+        if columns is not None:
+            inputs.extend(_rows(scan, piece, names, columns))
+        elif documents:
+            parts = zip(*(_texts(scan, piece, name, optional=True) for name in names), strict=True)
+            inputs.extend(" ".join(filter(None, part)) for part in parts)
+        else:
+            inputs.extend(_texts(scan, piece, names[0]))
         if max(len(inputs), table.lengths.get(names[0], 0)) > limits.max_vectors:
             raise TooLargeError(
-                f"a batch is limited to {limits.max_vectors:,} rows; "
-                "use a sample, or score in smaller ones with --batch-size"
+                f"a batch is limited to {limits.max_vectors:,} rows; {layout.remedy}"
             )
 
     with errors_naming(path):
@@ -73,16 +82,18 @@ def read_inputs(
         if lines and not all("\t" in line for line in lines.sample.get("text", [""])):
             table = lines
         else:
-            table = open_table(path, header_words(layout, [by, *(columns or ())]), limits)
-        scan = Scan.of(table, layout, by, reserved=columns or ())
+            table = open_table(path, layout, limits, columns or ())
+        scan = Scan.of(table, layout, reserved=columns or ())
         if columns is None:
             names = [_find_text(table, scan.free, layout.input_column)]
+            if documents and layout.input_column is None:
+                names[:0] = [name for name in scan.free if fold(name) == "title" != fold(names[0])]
         else:
             names = [find_named(name, table.sample) for name in columns]
-        identities = scan.run(names, add, numeric=columns is not None)
+        identities = scan.run(names, add, numeric=columns is not None, texts=columns is None)
     if layout.labels is None:
         return Inputs(inputs, identities, scan.notes)
-    identities, notes = read_metadata(layout, by, scan, identities, limits)
+    identities, notes = join_labels(layout, scan, identities, limits)
     return Inputs(inputs, identities, scan.notes + notes)
 
 
@@ -106,13 +117,14 @@ def _find_text(table: Table, free: Sequence[str], asked: str | None) -> str:
     return name
 
 
-def _texts(scan: Scan, piece: Piece, name: str) -> list[str]:
+def _texts(scan: Scan, piece: Piece, name: str, optional: bool = False) -> list[str]:
     with scan.placing(name):
         texts = to_values(piece.columns[name])
+        texts = ["" if optional and text is None else text for text in texts]
         for row, text in enumerate(texts):
             if not isinstance(text, str):
                 raise CellError(row, "is empty" if text is None else "is not text")
-        check_filled(texts, untyped=name in scan.table.untyped)
+        check_filled(texts, untyped=not optional and name in scan.table.untyped)
     return texts
 
 

@@ -1,136 +1,109 @@
-"""JSON and JSON Lines: records, a request's body, an embedding API's reply, or pandas' forms."""
+"""JSON and JSON Lines. The rows are wherever the vectors are, however deep a reply puts them."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from embedgauge.batch.limits import Limits
+from embedgauge.batch.roles import IDS, LABELS, TEXT, VECTORS
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError
-from embedgauge.files.names import check_latecomers, note_options
+from embedgauge.files.layout import ROLE_WORDS, check_latecomers, leaf, listing, note_options
 from embedgauge.files.table import (
+    MOST_COLUMNS,
     SAMPLE_ROWS,
     NoRowsError,
     Piece,
     Table,
     check_distinct,
-    check_lengths,
+    table_of,
 )
-from embedgauge.files.text import BLOCK_CHARACTERS, open_text, read_lines, suffix_of
+from embedgauge.files.text import BLOCK_CHARACTERS, filled_lines, open_text, suffix_of
+
+# A row's cells by name. A nested key is `metadata.label`.
+Record = Mapping[str, Any]
 
 _PIECE_ROWS = 1024
-_MOST_COLUMNS = 50_000
 # The column of a row that is a bare list or string.
 _BARE: dict[type, str] = {list: "vectors", str: "text"}
+_ROW_WORDS = {*IDS.usual, *LABELS.usual, *TEXT.usual}
 
 
 def open_json(path: Path, limits: Limits) -> Table:
     """Goes by the content, since Spark and Hugging Face write JSON Lines into .json files."""
     with open_text(path) as stream:
         head = stream.read(BLOCK_CHARACTERS)
-        if not head.strip():
-            raise NoRowsError("the file is empty")
-        if _is_json_lines(head, named_so=suffix_of(path) != ".json"):
-            return _open_lines(path)
-        text = head + stream.read(limits.max_json_bytes)
-    if len(text) > limits.max_json_bytes:
+    if not head.strip():
+        raise NoRowsError("the file is empty")
+    if _is_json_lines(head, named_so=suffix_of(path) != ".json"):
+        return _open_lines(path)
+    return _open_document(read_document(path, limits))
+
+
+def read_document(path: Path, limits: Limits) -> Any:
+    most = limits.max_json_bytes
+    with open_text(path) as stream:
+        text = stream.read(most + 1)
+    # Each list or object, and each value, takes tens of bytes once parsed, however short it is.
+    if len(text) > most or (
+        len(text) > most // 16
+        and (text.count("[") + text.count("{") > most // 32 or text.count(",") > most // 3)
+    ):
         raise TooLargeError(
-            f"one JSON document is limited to {limits.max_json_bytes:,} characters; "
-            "use JSON Lines or Parquet, which are read a piece at a time"
+            f"one JSON document is limited to {most:,} characters, {most // 3:,} values and "
+            f"{most // 32:,} lists; use JSON Lines or Parquet, which are read a piece at a time"
         )
     try:
-        document = from_json(text)
+        return from_json(text)
     except ValueError as error:
         raise UndecodableError(f"broken JSON: {error}") from None
-    return _open_document(document)
 
 
 def _is_json_lines(head: str, *, named_so: bool) -> bool:
     first, _, rest = head.strip().partition("\n")
-    try:
-        value = from_json(first)
-    except ValueError:
-        return named_so and first.strip() not in ("[", "{") and bool(rest)
-    return bool(rest) or _is_one_record(value)
-
-
-def _is_one_record(value: Any) -> bool:
-    """A single line is a whole document, unless it is a row, as in one of Spark's small parts."""
-    if not isinstance(value, dict) or all(isinstance(cell, list | dict) for cell in value.values()):
+    if not rest:
         return False
-    lists = [cell for cell in value.values() if isinstance(cell, list)]
-    return all(isinstance(item, int | float) for cell in lists for item in cell)
+    try:
+        from_json(first)
+    except ValueError:
+        return named_so and first.strip() not in ("[", "{")
+    return True
 
 
 def _open_lines(path: Path) -> Table:
-    lines = _parse_lines(path)
-    sample = _sample([record for _, record, _ in islice(lines, SAMPLE_ROWS)])
-    return Table(sample, partial(_read_lines, path, sample.keys()))
+    sample = _sample(next(_read_records(path, SAMPLE_ROWS), ([], []))[0])
+
+    def read(names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
+        for records, lines in _read_records(path, _PIECE_ROWS):
+            yield Piece(_select(records, sample, names), lines)
+
+    return Table(sample, read)
 
 
-def _parse_lines(path: Path) -> Iterator[tuple[int, Mapping[str, Any], int]]:
+def _read_records(path: Path, rows: int) -> Iterator[tuple[list[Record], list[int]]]:
+    """About so many records at a time, with the line of each."""
+    records: list[Record] = []
+    lines: list[int] = []
+    size = 0
     with open_text(path) as stream:
-        for number, line in enumerate(read_lines(stream), 1):
-            if line.isspace():
-                continue
+        for number, line in filled_lines(stream):
             try:
-                value = from_json(line.rstrip())
+                found = _records_in(from_json(line.rstrip()))
+            except InvalidInputError:
+                raise
             except ValueError as error:
                 reason = str(error).replace(" line 1 ", " ")
                 raise UndecodableError(f"line {number:,} is broken JSON: {reason}") from None
-            yield number, _flatten(value), len(line)
-
-
-def _read_lines(
-    path: Path, sampled: Collection[str], names: Sequence[str], _: Collection[str]
-) -> Iterator[Piece]:
-    records: list[Mapping[str, Any]] = []
-    lines: list[int] = []
-    size = 0
-    for number, record, length in _parse_lines(path):
-        records.append(record)
-        lines.append(number)
-        size += length
-        if len(records) == _PIECE_ROWS or size > BLOCK_CHARACTERS:
-            yield Piece(_select(records, sampled, names), lines)
-            records, lines, size = [], [], 0
+            records += found
+            lines += [number] * len(found)
+            size += len(line)
+            if len(records) >= rows or size > BLOCK_CHARACTERS:
+                yield records, lines
+                records, lines, size = [], [], 0
     if records:
-        yield Piece(_select(records, sampled, names), lines)
-
-
-def _flatten(value: Any) -> Mapping[str, Any]:
-    """A row's cells. Vector stores keep labels one level down, as in `metadata.label`."""
-    if not isinstance(value, dict):
-        return {_BARE.get(type(value), "value"): value}
-    inner = {
-        f"{name}.{key}": item
-        for name, cell in value.items()
-        if isinstance(cell, dict) and "values" not in cell
-        for key, item in cell.items()
-    }
-    return inner | value if inner else value
-
-
-def _sample(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for record in records for name in record)
-    if len(names) > _MOST_COLUMNS:
-        raise TooLargeError(f"the rows have more than {_MOST_COLUMNS:,} different keys")
-    return _transpose(records, names)
-
-
-def _select(
-    records: Sequence[Mapping[str, Any]], sampled: Collection[str], names: Sequence[str]
-) -> dict[str, list[Any]]:
-    if late := set[str]().union(*records).difference(sampled):
-        check_latecomers(late, names)
-    return _transpose(records, names)
-
-
-def _transpose(records: Sequence[Mapping[str, Any]], names: Iterable[str]) -> dict[str, list[Any]]:
-    return {name: [record.get(name) for record in records] for name in names}
+        yield records, lines
 
 
 def _open_document(document: Any) -> Table:
@@ -141,14 +114,167 @@ def _open_document(document: Any) -> Table:
     data, names = document.get("data"), document.get("columns")
     if isinstance(data, list) and isinstance(names, list):
         return _open_records(_name_cells([str(name) for name in names], data))
-    if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
-        # An embedding API may answer in any order.
-        if all(type(row.get("index")) is int for row in data) and "schema" not in document:
-            data.sort(key=lambda row: row["index"])
-        return _open_records(data)
-    if document and all(isinstance(value, dict) for value in document.values()):
-        return _open_pandas(document)
-    return _open_columns(document)
+    if _is_map(document) and not _is_vector(next(iter(document.values()))):
+        return _open_records(_items(document))
+    if columns := _indexed_columns(document):
+        return _open_columns(columns)
+    cells = _flatten(document, whole=_is_map(document))
+    if place := _find_rows(cells):
+        return _open_records(_items(cells[place], in_order="schema" in document))
+    lists = {name: cell for name, cell in cells.items() if isinstance(cell, list)}
+    if len(lists) < len(cells) and all(map(_is_vector, lists.values())):
+        return _open_records([document])  # as in one of Spark's small parts
+    if not any(_is_vector(cell[0]) for cell in lists.values() if cell):
+        longest = max(lists.values(), key=len, default=[])
+        if longest and isinstance(longest[0], dict) and not ROLE_WORDS & {*map(leaf, lists)}:
+            return _open_records(longest)  # texts, or a key for each dimension
+    return _open_columns(lists, note_options(document))
+
+
+def _is_vector(cell: Any) -> bool:
+    """By its first value, so that a later bad one is reported rather than hides the column."""
+    return type(cell) is list and bool(cell) and type(cell[0]) in (float, int)
+
+
+def _has_vector(value: Any) -> bool:
+    """Whether a record holds one, at any depth. Base64 shows only by its name."""
+    if type(value) is list:
+        return _is_vector(value) or any(map(_has_vector, value[:1]))
+    return type(value) is dict and any(
+        leaf(name) in VECTORS.usual if type(cell) is str else _has_vector(cell)
+        for name, cell in value.items()
+    )
+
+
+def _is_map(value: dict[str, Any]) -> bool:
+    """Whether the keys name rows rather than columns: {id: vector}, {id: label} or {id: record}."""
+    cells = list(islice(value.values(), SAMPLE_ROWS))
+    kinds = set(map(type, cells)) - {type(None)}
+    if len(value) < 2 or len(kinds) != 1:
+        return False
+    if kinds == {list}:
+        return all(map(_is_vector, cells))
+    named = sum(leaf(key) in ROLE_WORDS for key in islice(value, SAMPLE_ROWS))
+    if kinds != {dict}:
+        return kinds != {float} and not named
+    records = list(filter(None, cells))
+    if not records or not set(records[0]).intersection(*records):
+        return False
+    if len(records[0]) < SAMPLE_ROWS and ROLE_WORDS & {*map(leaf, records[0])}:
+        return not named or len(value) > 8
+    # A record mixes kinds of values, and a column does not.
+    mixed = {list, str} <= set(map(type, records[0].values()))
+    return mixed or (all(map(str.isdecimal, value)) and not all(map(str.isdecimal, records[0])))
+
+
+def _flatten(record: dict[str, Any], prefix: str = "", *, whole: bool = False) -> dict[str, Any]:
+    """Nested keys become dotted names. A sparse vector, and rows by their ids, stay whole."""
+    if not prefix and (whole or dict not in map(type, record.values())):
+        return record
+    cells = {}
+    for key, cell in record.items():
+        if type(cell) is not dict or _is_sparse(cell) or _holds_rows_by_id(cell):
+            cells[prefix + key] = cell
+        else:
+            cells.update(_flatten(cell, f"{prefix}{key}."))
+    return cells
+
+
+def _is_sparse(cell: dict[str, Any]) -> bool:
+    return "values" in cell and ("indices" in cell or "type" in cell)
+
+
+def _holds_rows_by_id(cell: dict[str, Any]) -> bool:
+    """A row's own named vectors are few, of any lengths, and named by plain words."""
+    first: Any = next(iter(cell.values()), None)
+    if _is_vector(first):
+        alike = all(_is_vector(other) and len(other) == len(first) for other in cell.values())
+        return alike and len(cell) > 8
+    return type(first) is dict and not _is_sparse(first) and _has_vector(first) and _is_map(cell)
+
+
+def _find_rows(cells: Mapping[str, Any]) -> str | None:
+    """The cell that is itself a collection of rows with vectors, if the record has none itself."""
+    places = []
+    for name, cell in cells.items():
+        if type(cell) is dict:
+            if not _is_sparse(cell):
+                places.append(name)
+        elif type(cell) is list and cell:
+            first = cell[0][0] if type(cell[0]) is list and cell[0] else cell[0]
+            if type(first) is dict and not _is_sparse(first):
+                if any(map(_has_vector, cell[:SAMPLE_ROWS])):
+                    places.append(name)
+            elif ROLE_WORDS.intersection(name.lower().split(".")) and _has_vector(cell):
+                return None
+    if len(places) > 1:
+        raise InvalidInputError(
+            f"the rows could be in any of {listing(places)}; save one of them as a file"
+        )
+    return places[0] if places else None
+
+
+def _items(rows: Any, *, in_order: bool = False) -> list[Any]:
+    """A collection's rows, each with its key as its id unless it has one."""
+    if isinstance(rows, dict):
+        return [
+            {"id": key} | (row if type(row) is dict else {_BARE.get(type(row), "value"): row})
+            for key, row in rows.items()
+        ]
+    # An embedding API may answer in any order.
+    indexes = {row["index"] for row in rows if type(row) is dict and type(row.get("index")) is int}
+    if not in_order and len(indexes) == len(rows):
+        return sorted(rows, key=lambda row: row["index"])
+    return list(rows)
+
+
+def _records_in(value: Any) -> list[Record]:
+    """The rows in one line or item: itself, or those inside it, which inherit its other cells."""
+    if type(value) is list and value and type(value[0]) is dict:
+        return [record for item in value for record in _records_in(item)]
+    if type(value) is not dict:
+        return [{_BARE.get(type(value), "value"): value}]
+    cells = _flatten(value)
+    if place := _find_rows(cells):
+        outer = {name: cell for name, cell in cells.items() if name != place}
+        items = _items(cells[place])
+        return [{**outer, **record} for item in items for record in _records_in(item)]
+    return _unzip(cells)
+
+
+def _unzip(cells: dict[str, Any]) -> list[Record]:
+    """Several vectors are several rows where each has its own id, label or text."""
+    for name, matrix in cells.items():
+        if type(matrix) is list and matrix and _is_vector(matrix[0]) and leaf(name) != "features":
+            lists = {
+                other: cell
+                for other, cell in cells.items()
+                if type(cell) is list and len(cell) == len(matrix)
+            }
+            if _ROW_WORDS.intersection(map(leaf, lists)):
+                outer = {other: cell for other, cell in cells.items() if other != "id"}
+                rows = zip(*lists.values(), strict=True)
+                return [_flatten(outer | dict(zip(lists, row, strict=True))) for row in rows]
+    return [cells]
+
+
+def _sample(records: Sequence[Record]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in records for name in record)
+    if len(names) > MOST_COLUMNS:
+        raise TooLargeError(f"the rows have more than {MOST_COLUMNS:,} different keys")
+    return _transpose(records[:SAMPLE_ROWS], names)
+
+
+def _select(
+    records: Sequence[Record], sampled: Collection[str], names: Sequence[str]
+) -> dict[str, list[Any]]:
+    if late := set[str]().union(*records).difference(sampled):
+        check_latecomers(late, names)
+    return _transpose(records, names)
+
+
+def _transpose(records: Sequence[Record], names: Iterable[str]) -> dict[str, list[Any]]:
+    return {name: [record.get(name) for record in records] for name in names}
 
 
 def _name_cells(names: list[str], rows: list[Any]) -> list[dict[str, Any]]:
@@ -159,36 +285,53 @@ def _name_cells(names: list[str], rows: list[Any]) -> list[dict[str, Any]]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def _open_pandas(document: dict[str, dict[str, Any]]) -> Table:
-    """`to_json()` writes {column: {index: cell}}, and with orient="index" the reverse."""
-    if all(key.isdecimal() for key in document) and not all(
-        key.isdecimal() for key in next(iter(document.values()))
-    ):
-        return _open_records(list(document.values()))
-    index = next(iter(document.values())).keys()
-    if any(cells.keys() != index for cells in document.values()):
-        raise InvalidInputError("the JSON's columns do not share one index")
-    return _open_columns({name: [cells[key] for key in index] for name, cells in document.items()})
+def _indexed_columns(document: dict[str, Any]) -> dict[str, list[Any]] | None:
+    """{column: {index: cell}}, as pandas writes by default."""
+    if not document or not all(type(cells) is dict for cells in document.values()):
+        return None
+    index = next(iter(document.values()))
+    is_wrapper = len(document) == 1 and not all(map(_is_vector, index.values()))
+    if is_wrapper and not all(map(str.isdecimal, index)):
+        return None
+    if any(cells.keys() != index.keys() for cells in document.values()):
+        return None
+    if len(index) == 1 and not all(map(str.isdecimal, index)):
+        return None
+    columns = {name: [cells[key] for key in index] for name, cells in document.items()}
+    if all(key == str(row) for row, key in enumerate(index)):
+        return columns
+    return {
+        "index" if all(map(str.isdecimal, index)) or "id" in document else "id": [*index]
+    } | columns
 
 
-def _open_records(rows: list[Any]) -> Table:
-    def read(names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
-        for start in range(0, len(rows), _PIECE_ROWS):
-            yield Piece(
-                _select(list(map(_flatten, rows[start : start + _PIECE_ROWS])), sample, names)
-            )
-
-    sample = _sample(list(map(_flatten, rows[:SAMPLE_ROWS])))
-    return Table(sample, read, dict.fromkeys(sample, len(rows)))
-
-
-def _open_columns(document: dict[str, Any]) -> Table:
-    columns = {name: cells for name, cells in document.items() if isinstance(cells, list)}
-    lengths = {name: len(cells) for name, cells in columns.items()}
+def _open_records(items: list[Any]) -> Table:
+    def records() -> Iterator[Record]:
+        return chain.from_iterable(map(_records_in, items))
 
     def read(names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
-        for start in range(0, check_lengths(lengths, names), _PIECE_ROWS):
-            yield Piece({name: columns[name][start : start + _PIECE_ROWS] for name in names})
+        rest = records()
+        while some := list(islice(rest, _PIECE_ROWS)):
+            yield Piece(_select(some, sample, names))
 
-    sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    return Table(sample, read, lengths, notes=note_options(document), keyed=True)
+    sample = _sample(list(islice(records(), SAMPLE_ROWS)))
+    return Table(sample, read)
+
+
+def _open_columns(lists: dict[str, list[Any]], notes: Sequence[str] = ()) -> Table:
+    columns: dict[str, list[Any]] = {}
+    # A reply to several queries has, in each column, a list of rows for each.
+    is_nested = any(
+        leaf(name) in IDS.usual and cells and type(cells[0]) is list
+        for name, cells in lists.items()
+    )
+    for name, cells in lists.items():
+        if is_nested and all(type(cell) is list for cell in cells):
+            cells = list(chain.from_iterable(cells))
+        first = next(filter(None, cells), None)
+        if type(first) is dict and not _is_sparse(first):
+            records = [_flatten(cell, f"{name}.") if type(cell) is dict else {} for cell in cells]
+            columns |= _transpose(records, _sample(records))
+        else:
+            columns[name] = cells
+    return table_of(columns, notes=notes)

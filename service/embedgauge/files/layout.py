@@ -1,7 +1,16 @@
-"""What a user may say about a file, where its own names do not say enough."""
+"""Which column holds what: as the user says, or else by its name."""
 
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from embedgauge.batch.roles import IDS, LABELS, TEXT, VECTORS, Role, fold
+from embedgauge.batch.vectors import VectorEncoding
+from embedgauge.errors import InvalidInputError, quote
+from embedgauge.wire.options import Options
+
+GROUPS = Role("groups", "--group-column", ("groups",), ())
 
 
 @dataclass(frozen=True)
@@ -12,13 +21,102 @@ class ColumnSpec:
     vector_column: str | None = None
     label_column: str | None = None
     id_column: str | None = None
+    group_column: str | None = None
     # The text that a text model reads.
     input_column: str | None = None
+    # The column whose values cut the file into slices.
+    by: str | None = None
     ignore_columns: tuple[str, ...] = ()
-    # A second file with the labels, and perhaps the ids, in the same order.
+    # A second file with the labels.
     labels: Path | None = None
+    ignore_labels: tuple[str, ...] = ()
+    vector_encoding: VectorEncoding = "float32"
+    # The rows will be paired with another file's, so whatever might be their key is kept.
+    paired: bool = False
     # The flags are shared with another file, so this one may lack the columns that they name.
     lenient: bool = False
+    # torch's restricted unpickler may run. A service never lets it.
+    allow_torch: bool = False
+    # What to do about a file that is too long for one batch.
+    remedy: str = "use a sample"
+
+    def header_words(self, more: Iterable[str] = ()) -> set[str]:
+        """Names that mark a line of a text file as its header."""
+        given = (self.vector_column, self.label_column, self.id_column, self.input_column)
+        named = (*given, self.group_column, self.by, *self.ignore_columns, *more)
+        words = {fold(name) for name in named if name}
+        return {word for word in words | ROLE_WORDS if not word.isdigit()}
 
 
 USUAL_LAYOUT = ColumnSpec()
+ROLE_WORDS = {
+    word for role in (VECTORS, LABELS, IDS, GROUPS, TEXT) for word in (*role.usual, *role.possible)
+}
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    shown = [quote(name) for name in names]
+    if len(shown) > most:
+        shown[most - 2 : -2] = ["…"]
+    return ", ".join(shown) or "none"
+
+
+def note_options(names: Iterable[str]) -> list[str]:
+    """A request's body may be saved as a file, but only flags set the options of a command."""
+    known = Options.model_fields
+    options = [name for name in names if name in known]
+    note = f"the options {listing(options)} in the file are not used; give them as flags"
+    return [note] if options else []
+
+
+def leaf(name: str) -> str:
+    """`label`, of the nested column `metadata.Label`."""
+    return fold(name).rpartition(".")[2]
+
+
+def match_name(name: str, names: Collection[str]) -> list[str]:
+    """The columns that a user's name fits, in any letter case, or as the end of a nested name."""
+    if name in names:
+        return [name]
+    folded = fold(name)
+    whole = [other for other in names if fold(other) == folded]
+    return whole or [other for other in names if fold(other).endswith(f".{folded}")]
+
+
+def find_named(name: str, names: Collection[str]) -> str:
+    matches = match_name(name, names)
+    if len(matches) != 1:
+        raise InvalidInputError(
+            f"there is no column {quote(name)}; there are {listing(matches or names)}"
+        )
+    return matches[0]
+
+
+def find_usual(role: Role, names: Sequence[str], fits: Callable[[str], bool]) -> str | None:
+    """The one column with a name usual for the role. `fits` judges a column by its cells."""
+    for name_of in (fold, leaf):
+        for words in (role.usual, role.possible):
+            if found := [name for name in names if name_of(name) in words and fits(name)]:
+                return only(role, found)
+    return None
+
+
+def only(role: Role, candidates: Sequence[str]) -> str | None:
+    if len(candidates) > 1:
+        raise InvalidInputError(
+            f"the {role.noun} could be any of {listing(candidates)}; choose with {role.flag}"
+        )
+    return candidates[0] if candidates else None
+
+
+def check_latecomers(late: Iterable[str], wanted: Collection[str]) -> None:
+    """Refuses a column that would have been read, had the first rows shown it."""
+    patterns = {re.sub(r"\d+", "0", name) for name in wanted}
+    name_of = fold if any(leaf(name) in LABELS.usual for name in wanted) else leaf
+    for name in sorted(late):
+        has_role = name_of(name) in LABELS.usual or fold(name) in IDS.usual
+        if has_role or re.sub(r"\d+", "0", name) in patterns:
+            raise InvalidInputError(
+                f"later rows have {quote(name)}, which the first rows lack; "
+                "give it in the first row too, if only as null"
+            )

@@ -2,9 +2,10 @@
 
 import io
 import math
+import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -13,74 +14,140 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
-from embedgauge.batch.labels import Labels
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.batch.roles import LABELS, VECTORS, fold, is_bookkeeping
+from embedgauge.batch.vectors import encoding_warnings, read_vectors
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
-from embedgauge.files.cells import sample_numbers, to_finite_float32, to_numbers, to_vectors
+from embedgauge.files.cells import (
+    is_encoded,
+    is_measure,
+    sample_numbers,
+    to_finite_float32,
+    to_numbers,
+    to_vectors,
+)
 from embedgauge.files.dimensions import VectorColumns, find_vectors
 from embedgauge.files.formats import open_table
-from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec
-from embedgauge.files.metadata import find_projector_pair, read_metadata
-from embedgauge.files.names import header_words, listing
+from embedgauge.files.keys import Column, find_key
+from embedgauge.files.label_file import MiscountError, find_projector_pair, join_labels
+from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec, leaf, listing
 from embedgauge.files.scan import Identities, Scan
-from embedgauge.files.table import Piece, errors_naming
+from embedgauge.files.table import Piece, Table, errors_naming
+
+# What a dimension is called, and a row hardly ever.
+_DIMENSION = re.compile(
+    r"(arr|col(umn)?|dim(ension)?|emb(edding)?|feat(ure)?|pc|[defvxz])?[ _]?\d+"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class VectorFile:
-    """A file that has been read and checked. `spool` holds its vectors as float32."""
+    """A file that has been read and checked. `spool` holds its vectors as float32, if kept."""
 
-    spool: IO[bytes]
+    spool: IO[bytes] | None
     # Rows, partitions and dimensions.
     shape: tuple[int, int, int]
     identities: Identities
     notes: list[str]
-    limits: Limits
+    # For the reply, by code.
+    warnings: dict[str, str]
+    # Refuses a batch of so many rows if it is too large.
+    check_size: Callable[[int], None]
+    # The vectors a piece at a time, from the file itself.
+    read_again: Callable[[], Iterator[NDArray[np.float32]]]
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def take(self, rows: NDArray[np.integer[Any]] | None = None) -> Batch:
         """Those rows, named by their ids or else their positions in the file, or all of them."""
-        _check_size(len(self if rows is None else rows), self.shape[1:], self.limits)
-        identities = self.identities if rows is None else self.identities.take(rows)
-        labels = None if identities.labels is None else Labels.of(identities.labels)
-        return Batch(self._vectors(rows), labels, identities.ids)
+        self.check_size(len(self if rows is None else rows))
+        found = self.identities if rows is None else self.identities.take(rows)
+        return Batch(self.vectors(rows), found.labels, found.ids, found.groups, self.warnings)
 
-    def _vectors(self, rows: NDArray[np.integer[Any]] | None) -> NDArray[np.float32]:
-        if rows is None and isinstance(self.spool, io.BytesIO):
-            return np.frombuffer(self.spool.getbuffer(), np.float32).reshape(self.shape)
-        positions = range(len(self)) if rows is None else rows.tolist()
-        vectors = np.empty((len(positions), *self.shape[1:]), np.float32)
-        for vector, position in zip(vectors, positions, strict=True):
-            self.spool.seek(position * vector.nbytes)
-            self.spool.readinto(vector)  # type: ignore[attr-defined]
+    def vectors(self, rows: NDArray[np.integer[Any]] | None = None) -> NDArray[np.float32]:
+        assert self.spool is not None
+        if rows is None:
+            if isinstance(self.spool, io.BytesIO):
+                return np.frombuffer(self.spool.getbuffer(), np.float32).reshape(self.shape)
+            return np.asarray(np.memmap(self.spool, np.float32, "c", shape=self.shape))
+        vectors = np.empty((len(rows), *self.shape[1:]), np.float32)
+        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+        for run, start in zip(np.split(vectors, breaks), rows[[0, *breaks]].tolist(), strict=True):
+            self.spool.seek(start * vectors[0].nbytes)
+            self.spool.readinto(run)  # type: ignore[attr-defined]
         return vectors
 
 
-def read_batch(
+def read_vector_file(
     path: Path, layout: ColumnSpec = USUAL_LAYOUT, limits: Limits = DEFAULT_LIMITS
-) -> Batch:
-    return read_vector_file(path, layout, limits).take()
-
-
-def read_vector_file(path: Path, layout: ColumnSpec, limits: Limits) -> VectorFile:
+) -> VectorFile:
     """The file in memory, refused as soon as it proves too large for one batch."""
-    return _read(Path(path), layout, None, limits, io.BytesIO())
+    return _read(Path(path), layout, limits, io.BytesIO())
 
 
 @contextmanager
 def spool_vector_file(
-    path: Path, layout: ColumnSpec, limits: Limits, by: str | None = None
+    path: Path, layout: ColumnSpec, limits: Limits, *, whole: bool = False
 ) -> Iterator[VectorFile]:
-    """A file of any length. Only its labels and ids stay in memory."""
-    with tempfile.TemporaryFile(prefix="embedgauge-") as spool:
-        yield _read(path, layout, by, limits, spool)
+    """A file of any length. Only its labels and ids stay in memory.
+
+    What is taken from it is held to the limits of a batch, unless it is meant to be taken `whole`.
+    """
+    with _naming_tmpdir():
+        spool = tempfile.TemporaryFile(prefix="embedgauge-")  # noqa: SIM115
+    try:
+        file = _read(path, layout, limits, spool)
+        yield replace(file, check_size=lambda _: None) if whole else file
+    finally:
+        with suppress(OSError):  # Closing tries once more to write to a full disk.
+            spool.close()
+
+
+def stream_vector_file(
+    path: Path, layout: ColumnSpec, limits: Limits, progress: Callable[[float], None]
+) -> VectorFile:
+    """A file of any length, whose vectors are checked but not kept: use `read_again`."""
+    return _read(path, layout, limits, None, progress)
+
+
+def key_alike(
+    current: VectorFile, candidate: VectorFile, asked: str | None
+) -> tuple[VectorFile, VectorFile]:
+    """Both files with their shared key as their ids, and a note that says how the rows pair."""
+    key = find_key(current.identities, candidate.identities, asked)
+    if key is None:
+        has_keys = current.identities.keys or candidate.identities.keys
+        notes = ["no column matches in both files, so rows are matched by position"]
+        return current, replace(candidate, notes=candidate.notes + notes * bool(has_keys))
+
+    def keyed(file: VectorFile, column: Column, side: str) -> VectorFile:
+        if column.name == file.identities.id_column and column.is_ids and key.is_named_alike:
+            return file
+        ids: list[Any] = [cell or f"{side} row {row}" for row, cell in enumerate(column.cells)]
+        return replace(file, identities=replace(file.identities, ids=ids))
+
+    candidate = replace(candidate, notes=[*candidate.notes, f"rows are matched on {key}"])
+    return keyed(current, key.ours, "current"), keyed(candidate, key.theirs, "candidate")
+
+
+@contextmanager
+def _naming_tmpdir() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TooLargeError(
+            f"the vectors cannot be kept in {tempfile.tempdir or 'a temporary folder'} "
+            f"({error.strerror}); set TMPDIR to a folder with room for 4 bytes a value"
+        ) from None
 
 
 def _read(
-    path: Path, layout: ColumnSpec, by: str | None, limits: Limits, spool: IO[bytes]
+    path: Path,
+    layout: ColumnSpec,
+    limits: Limits,
+    spool: IO[bytes] | None,
+    progress: Callable[[float], None] = lambda _: None,
 ) -> VectorFile:
     notes = []
     if pair := find_projector_pair(path):
@@ -89,81 +156,154 @@ def _read(
             layout = replace(layout, labels=pair[1])
             notes.append(f"the labels are from {pair[1].name}")
     with errors_naming(path):
-        table = open_table(path, header_words(layout, [by]), limits)
-        scan = Scan.of(table, layout, by)
+        table = open_table(path, layout, limits)
+        *guesses, last = _orientations(table, layout)
+    for guess in guesses:
+        with suppress(MiscountError):
+            return _read_table(path, guess, layout, limits, spool, notes, progress)
+        if spool is not None:
+            spool.seek(0)
+    return _read_table(path, last, layout, limits, spool, notes, progress)
+
+
+def _orientations(table: Table, layout: ColumnSpec) -> list[Table]:
+    """Under each key may lie a row or a dimension. Where the keys do not say, the labels may."""
+    names = list(table.sample)
+    if table.by_key is None or len(names) < 2 or layout.vector_column:
+        return [table]
+    asked = {fold(name) for name in (layout.label_column, layout.id_column) if name}
+    named = (n for n in names if fold(n) in (*LABELS.possible, *asked) or is_bookkeeping(n))
+    if not all(is_measure(table.sample[name]) for name in named):
+        return [table]
+    length = table.lengths[names[0]]
+    numbered = all(_DIMENSION.fullmatch(fold(name)) for name in names)
+    counting = numbered and {int(re.sub(r"\D", "", name)) for name in names} <= {
+        *range(len(names) + 1)
+    }
+    if not counting and len(names) >= min(8, length):
+        return [table.by_key()]
+    if layout.labels is not None and len(names) != length:
+        return [table, table.by_key()]
+    raise InvalidInputError(
+        f"each of {listing(names, 4)} could be a row or a dimension; stack the "
+        f"rows into one array, or for dimensions use {VECTORS.flag} '*'"
+    )
+
+
+def _read_table(
+    path: Path,
+    table: Table,
+    layout: ColumnSpec,
+    limits: Limits,
+    spool: IO[bytes] | None,
+    notes: list[str],
+    progress: Callable[[float], None],
+) -> VectorFile:
+    def keep(piece: Piece) -> None:
+        vectors = reader.read(piece)
+        if total := table.lengths.get(columns.names[0]):
+            progress(min(scan.rows / total, 1))
+        if spool is not None:
+            with _naming_tmpdir():
+                spool.write(vectors.data)
+                spool.flush()
+
+    def read_again() -> Iterator[NDArray[np.float32]]:
+        with errors_naming(path):
+            yield from map(
+                reader.read, table.read(columns.names, set(columns.names * columns.spread))
+            )
+
+    with errors_naming(path):
+        scan = Scan.of(table, layout)
         labelled = scan.roles["labels"] is not None
         columns = find_vectors(table, scan.free, layout.vector_column, labelled=labelled)
-        is_oriented = labelled or scan.roles["ids"] or layout.labels or layout.vector_column
-        if table.keyed and columns.spread and not is_oriented:
-            raise InvalidInputError(
-                f"each of {listing(columns.names, 4)} could be a row or a dimension; stack the "
-                f"rows into one array, or for dimensions use {VECTORS.flag} '*'"
-            )
-        spooler = _Spooler(scan, columns, limits, spool, asked=layout.vector_column is not None)
-        identities = scan.run(columns.names, spooler.add, numeric=columns.spread)
-    notes += [*scan.notes, *filter(None, [columns.note])]
+        reader = _VectorReader(scan, columns, layout, limits, isinstance(spool, io.BytesIO))
+        identities = scan.run(columns.names, keep, numeric=columns.spread)
+    notes = [*notes, *scan.notes, *filter(None, [columns.note])]
     if layout.labels is not None:
-        identities, more_notes = read_metadata(layout, by, scan, identities, limits)
+        identities, more_notes = join_labels(layout, scan, identities, limits)
         notes += more_notes
     elif not labelled and not layout.lenient:
         notes += _note_no_labels(scan, columns)
-    *partitions, dimensions = spooler.row_shape or ()
+    *partitions, dimensions = reader.row_shape
     shape = (scan.rows, math.prod(partitions), dimensions)
-    return VectorFile(spool, shape, identities, notes, limits)
+    return VectorFile(
+        spool, shape, identities, notes, reader.warnings, reader.check_size, read_again
+    )
 
 
-class _Spooler:
+class _VectorReader:
+    """Turns each piece into checked float32. `bounded` holds the file to one batch's limits."""
+
     def __init__(
-        self, scan: Scan, columns: VectorColumns, limits: Limits, spool: IO[bytes], *, asked: bool
+        self, scan: Scan, columns: VectorColumns, layout: ColumnSpec, limits: Limits, bounded: bool
     ) -> None:
-        self._scan, self._columns, self._limits, self._spool = scan, columns, limits, spool
-        self._asked = asked
-        self.row_shape: tuple[int, ...] | None = None
+        self._scan, self._columns, self._bounded = scan, columns, bounded
+        self._layout, self._limits = layout, limits
+        self.warnings: dict[str, str] = {}
+        # Of each row as it is stored, and once packed bytes are unpacked.
+        self._stored_shape: tuple[int, ...] | None = None
+        self.row_shape: tuple[int, ...] = ()
         sample = scan.table.sample[columns.names[0]]
         if columns.spread:
             self._check((len(columns.names),), 0)
         elif isinstance(sample, np.ndarray) and sample.ndim in (2, 3):
-            self._check(sample.shape[1:], 0)
+            # The bytes of a 16-bit float are two to a dimension.
+            halved = layout.vector_encoding.endswith("16")
+            self._check((*sample.shape[1:-1], sample.shape[-1] >> halved), 0)
 
-    def add(self, piece: Piece) -> None:
-        name = None if self._columns.spread else self._columns.names[0]
+    def read(self, piece: Piece) -> NDArray[np.float32]:
+        names, encoding = self._columns.names, self._layout.vector_encoding
+        name = None if self._columns.spread else names[0]
+        remedy = "check the encoder's output"
         with self._scan.placing(name):
             if name is None:
-                values = np.stack([self._numbers(piece, name) for name in self._columns.names]).T
+                values = np.stack([self._numbers(piece, name) for name in names]).T
             else:
-                values = to_vectors(piece.columns[name], self.row_shape, self._limits)
-            self.row_shape = values.shape[1:]
-            self._check(self.row_shape, self._scan.rows + len(values))
-            self._spool.write(to_finite_float32(values, () if name else self._columns.names).data)
+                values = to_vectors(piece.columns[name], self._stored_shape, encoding, self._limits)
+                if (
+                    not self._scan.rows
+                    and encoding == "float32"
+                    and is_encoded(piece.columns[name][0])
+                ):
+                    remedy += ", or if it is not float32, use --vector-encoding"
+                    self.warnings |= encoding_warnings(quote(name), values)
+            self._stored_shape = values.shape[1:]
+            vectors = to_finite_float32(values, () if name else names, remedy)
+        if encoding != "float32":
+            limits = replace(self._limits, max_vectors=values.size)
+            vectors = read_vectors(quote(names[0]), values, None, limits, encoding, self.warnings)
+            if self._scan.rows and vectors.shape[1:] != self.row_shape:
+                raise InvalidInputError(f"only some rows are packed {encoding}")
+        self._check(vectors.shape[1:], self._scan.rows + len(vectors))
+        return vectors
+
+    def check_size(self, rows: int) -> None:
+        limits = self._limits
+        if rows * math.prod(self.row_shape[:-1]) > limits.max_vectors:
+            limit = f"{limits.max_vectors:,} vectors"
+        elif rows * math.prod(self.row_shape) * 4 > limits.max_body_bytes:
+            limit = f"{limits.max_body_bytes:,} bytes of float32"
+        else:
+            return
+        raise TooLargeError(f"a batch is limited to {limit}; {self._layout.remedy}")
 
     def _numbers(self, piece: Piece, name: str) -> NDArray[Any]:
         with self._scan.placing(name):
             return to_numbers(piece.columns[name])
 
     def _check(self, row_shape: tuple[int, ...], rows_so_far: int) -> None:
-        name = self._columns.names[0]
-        if math.prod(row_shape[:-1]) > 1 and fold(name).startswith("embedding") and not self._asked:
+        name, self.row_shape = self._columns.names[0], row_shape
+        partitions = math.prod(row_shape[:-1])
+        if partitions > 1 and leaf(name).startswith("embedding") and not self._layout.vector_column:
             raise InvalidInputError(
                 f"{quote(name)} has {row_shape[0]} vectors a row; pool them, or if they are "
                 f"partitions, name them 'features' or give them to {VECTORS.flag}"
             )
-        self._limits.check_shape("a row", math.prod(row_shape[:-1]), row_shape[-1])
-        if isinstance(self._spool, io.BytesIO):
-            _check_size(
-                max(rows_so_far, self._scan.table.lengths.get(name, 0)), row_shape, self._limits
-            )
-
-
-def _check_size(rows: int, row_shape: tuple[int, ...], limits: Limits) -> None:
-    if rows * math.prod(row_shape[:-1]) > limits.max_vectors:
-        limit = f"{limits.max_vectors:,} vectors"
-    elif rows * math.prod(row_shape) * 4 > limits.max_body_bytes:
-        limit = f"{limits.max_body_bytes:,} bytes of float32"
-    else:
-        return
-    raise TooLargeError(
-        f"a batch is limited to {limit}; use a sample, or score in smaller ones with --batch-size"
-    )
+        self._limits.check_shape("a row", partitions, row_shape[-1])
+        if self._bounded:
+            self.check_size(max(rows_so_far, self._scan.table.lengths.get(name, 0)))
 
 
 def _note_no_labels(scan: Scan, columns: VectorColumns) -> list[str]:

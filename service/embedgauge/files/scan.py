@@ -1,62 +1,91 @@
 """One pass over a table: gathers what its rows are, and hands each piece to the caller."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from hashlib import blake2b
 from typing import Any, Self
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.batch.labels import Label
-from embedgauge.batch.roles import IDS, LABELS, fold
-from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.identities import (
-    check_filled,
-    find_identity,
-    note_lookalikes,
-    to_labels,
-    to_values,
+from embedgauge.batch.labels import Label, Labels, as_text, read_column, read_groups, read_labels
+from embedgauge.batch.limits import MIB
+from embedgauge.batch.roles import IDS, LABELS, Role, fold
+from embedgauge.errors import InvalidInputError, TooLargeError, quote
+from embedgauge.files.cells import holds_vectors, is_measure, sample_numbers
+from embedgauge.files.layout import (
+    GROUPS,
+    ColumnSpec,
+    find_named,
+    find_usual,
+    leaf,
+    match_name,
+    only,
 )
-from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.names import find_named
-from embedgauge.files.table import CellError, Piece, Table
+from embedgauge.files.table import CellError, Cells, Piece, Table
+
+# A column by which rows might be paired: each cell's text, or None where it is empty.
+Keys = list[str | None]
+
+# Each writes one integer in one way only: plainly, as pandas does beside a gap, as numpy.savetxt.
+_INTEGER_STYLES = (
+    re.compile(r"0|-?[1-9][0-9]{0,17}"),
+    re.compile(r"(0|-?[1-9][0-9]{0,14})\.0"),
+    re.compile(r"-?[0-9]\.[0-9]{18}e\+(0[0-9]|1[0-4])"),
+)
+_BOOLEAN_STYLES = ({"True", "False"}, {"true", "false"}, {"TRUE", "FALSE"})
+_BLANK = ("", "\\N")
+_MOST_KEYS = 32
+_LONGEST_KEY = 200
+# Of one column. Rows that share a long text are small in a file, but not in a request.
+_MOST_TEXT, _TEXT_A_ROW = 128 * MIB, 256
 
 
 @dataclass(frozen=True)
 class Identities:
-    labels: list[Label] | None = None
+    labels: Labels | None = None
     ids: list[Label] | None = None
+    groups: Labels | None = None
     slices: list[Label] | None = None
+    # Kept only where the rows will be paired. The ids are among them, under `id_column`.
+    keys: Mapping[str, Keys] = field(default_factory=dict)
+    id_column: str | None = None
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Identities":
-        """Those rows' labels, and their ids or else their positions."""
-        positions, labels, ids = rows.tolist(), self.labels, self.ids
+        """Those rows' labels and groups, and their ids or else their positions."""
+        positions, ids = rows.tolist(), self.ids
         return Identities(
-            None if labels is None else [labels[row] for row in positions],
+            self.labels and self.labels.take(rows),
             positions if ids is None else [ids[row] for row in positions],
+            self.groups and self.groups.take(rows),
         )
 
 
 class Scan:
-    def __init__(
-        self, table: Table, layout: ColumnSpec, by: str | None = None, reserved: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, table: Table, layout: ColumnSpec, reserved: Sequence[str] = ()) -> None:
         """`reserved` names columns that are a model's inputs, whatever they are called."""
         if table.is_empty:
             raise InvalidInputError("there are no rows")
         self.table, self.rows, self.notes = table, 0, list(table.notes)
-        self._piece, self._part_start = Piece({}), 0
-        named = (by, layout.label_column, layout.id_column, *layout.ignore_columns)
-        taken = {find_named(name, table.sample) for name in named if name is not None}
+        self._layout, self._piece, self._part_start = layout, Piece({}), 0
+        named = (layout.by, layout.label_column, layout.id_column, layout.group_column)
+        taken = {find_named(name, table.sample) for name in layout.ignore_columns}
+        taken |= {find_named(name, table.sample) for name in named if name is not None}
         content = {fold(n) for n in (layout.vector_column, layout.input_column, *reserved) if n}
         unclaimed = [
             name for name in table.sample if name not in taken and fold(name) not in content
         ]
+        default_ids = table.ids if table.ids in unclaimed else None
         self.roles = {
-            "labels": find_identity(LABELS, table, unclaimed, layout.label_column),
-            "ids": find_identity(IDS, table, unclaimed, layout.id_column),
-            "slices": None if by is None else find_named(by, table.sample),
+            "labels": _find_identity(LABELS, table, unclaimed, layout.label_column),
+            "ids": _find_identity(IDS, table, unclaimed, layout.id_column or default_ids),
+            "groups": _find_identity(GROUPS, table, unclaimed, layout.group_column),
+            "slices": None if layout.by is None else find_named(layout.by, table.sample),
         }
         taken.update(name for name in self.roles.values() if name is not None)
         # The columns that are left to hold vectors or a model's inputs.
@@ -65,50 +94,89 @@ class Scan:
             self.roles["labels"] = None
 
     @classmethod
-    def of(
-        cls, table: Table, layout: ColumnSpec, by: str | None, reserved: Sequence[str] = ()
-    ) -> Self:
+    def of(cls, table: Table, layout: ColumnSpec, reserved: Sequence[str] = ()) -> Self:
         """Leaves to another file, if there is one, the columns that this table lacks."""
-        names = set(map(fold, table.sample))
-        if layout.lenient:
-            ignored = tuple(name for name in layout.ignore_columns if fold(name) in names)
-            layout = replace(layout, ignore_columns=ignored)
         if layout.lenient or layout.labels is not None:
-            label, row_id, by = (
-                name if name and fold(name) in names else None
-                for name in (layout.label_column, layout.id_column, by)
-            )
-            layout = replace(layout, label_column=label, id_column=row_id)
-        return cls(table, layout, by, reserved)
+            layout = within(layout, table)
+        return cls(table, layout, reserved)
 
     def run(
-        self, names: Sequence[str], consume: Callable[[Piece], None], *, numeric: bool = False
+        self,
+        names: Sequence[str],
+        consume: Callable[[Piece], None],
+        *,
+        numeric: bool = False,
+        texts: bool = False,
     ) -> Identities:
-        values: dict[str, list[Any]] = {
-            name: [] for name in self.roles.values() if name is not None
-        }
-        wanted = list(dict.fromkeys([*names, *values]))
+        """`names` hold numbers, or texts that may also be the rows' key, or else vectors."""
+        roles = {name for name in self.roles.values() if name is not None}
+        keyed = self._find_keys(() if texts else names, [*names, self.roles["labels"] or ""][0])
+        gathered: dict[str, list[Any]] = {name: [] for name in (*roles, *keyed)}
+        text = dict.fromkeys(roles, 0)
+        wanted = list(dict.fromkeys([*names, *gathered]))
         for piece in self.table.read(wanted, dict.fromkeys(names if numeric else ())):
             if piece.part != self._piece.part:
                 self._part_start = self.rows
             self._piece = piece
             if rows := len(piece.columns[wanted[0]]):
                 consume(piece)
-                for name, gathered in values.items():
-                    with self.placing(name):
-                        cells = to_values(piece.columns[name])
-                        check_filled(cells, untyped=name in self.table.untyped)
-                    gathered += cells
+                for name, cells in gathered.items():
+                    cells += self._read_cells(name, piece, text)
                 self.rows += rows
         if not self.rows:
             raise InvalidInputError("there are no rows")
-        found = {
-            role: to_labels(name, values[name], untyped=name in self.table.untyped)
-            for role, name in self.roles.items()
-            if name is not None
+        return self._identify(gathered, keyed)
+
+    def _find_keys(self, used: Sequence[str], main: str) -> list[str]:
+        """The columns that might pair the rows, the most varied first."""
+        layout, table = self._layout, self.table
+        if not layout.paired and layout.labels is None:
+            return []
+        named = [self.roles[role] for role in ("ids", "groups", "slices")]
+        variety = {
+            name: len(set(map(to_key, to_values(table.sample[name]))))
+            for name in set(self.free).difference(used)
+            if table.lengths.get(name) == table.lengths.get(main) and _is_plain(table.sample[name])
         }
-        self.notes += note_lookalikes(found.get("labels", []))
-        return Identities(**found)
+        others = sorted(variety, key=lambda name: (-variety[name], name))[:_MOST_KEYS]
+        return list(dict.fromkeys([*filter(None, named), *others]))
+
+    def _read_cells(self, name: str, piece: Piece, text: dict[str, int]) -> list[Any]:
+        """`text` counts the characters so far in each column that has a role."""
+        with self.placing(name):
+            cells = to_values(piece.columns[name])
+            if name not in text:
+                return list(map(to_key, cells))
+            if any(self.roles[role] == name for role in ("ids", "groups", "slices")):
+                check_filled(cells, untyped=name in self.table.untyped)
+        if not isinstance(piece.columns[name], np.ndarray) or isinstance(cells[0], str | bytes):
+            text[name] += sum(len(cell) for cell in cells if type(cell) in (str, bytes, list))
+        if text[name] > _MOST_TEXT + _TEXT_A_ROW * self.rows:
+            raise TooLargeError(
+                f"{quote(name)} holds over {_MOST_TEXT:,} characters; use shorter names or numbers"
+            )
+        return cells
+
+    def _identify(self, gathered: dict[str, list[Any]], keyed: list[str]) -> Identities:
+        cells = {
+            name: restore_type(column) if name in self.table.untyped else column
+            for name, column in gathered.items()
+        }
+
+        def read(role: str, reader: Callable[..., Any], *more: Any) -> Any:
+            name = self.roles[role]
+            return None if name is None else reader(quote(name), cells[name], self.rows, *more)
+
+        labels = read("labels", read_labels, self._layout.ignore_labels)
+        self.notes += _note_lookalikes(labels.classes if labels else [])
+        return Identities(
+            labels,
+            read("ids", read_column),
+            read("groups", read_groups),
+            read("slices", read_column),
+            {name: list(map(to_key, cells[name])) for name in keyed},
+            self.roles["ids"],
+        )
 
     @contextmanager
     def placing(self, name: str | None) -> Iterator[None]:
@@ -122,3 +190,128 @@ class Scan:
             subject = "" if name is None else f"{quote(name)} "
             prefix = f"{part}: " if part else ""
             raise error.kind(f"{prefix}{place}: {subject}{error.complaint}") from None
+
+
+def within(layout: ColumnSpec, table: Table) -> ColumnSpec:
+    """The layout without the names that this table lacks."""
+
+    def here(name: str | None) -> str | None:
+        return name if name and match_name(name, table.sample) else None
+
+    return replace(
+        layout,
+        label_column=here(layout.label_column),
+        id_column=here(layout.id_column),
+        group_column=here(layout.group_column),
+        by=here(layout.by),
+        ignore_columns=tuple(filter(here, layout.ignore_columns)),
+    )
+
+
+def _find_identity(role: Role, table: Table, free: Sequence[str], asked: str | None) -> str | None:
+    if asked is not None:
+        return find_named(asked, table.sample)
+    named = [name for name in free if leaf(name) in (*role.usual, *role.possible)]
+    if not named:
+        return None
+    rows = {table.lengths.get(name) for name in free if holds_vectors(table.sample[name])}
+    # A shorter array, such as the names of the classes, is not about the rows.
+    named = [name for name in named if not rows or table.lengths.get(name) in rows] or [
+        name for name in named if fold(name) in role.usual
+    ]
+
+    def fits(name: str) -> bool:
+        return not is_measure(table.sample[name]) and not holds_vectors(table.sample[name])
+
+    def variety(name: str) -> int:
+        return len(set(map(to_key, table.sample[name])))
+
+    # A usual name that does not fit is still chosen, so that its fault gets reported.
+    usual = [name for name in named if fold(name) in role.usual]
+    if usual and not any(map(fits, usual)):
+        return only(role, usual)
+    nested = [name for name in named if "." in name and fits(name)]
+    if role is not LABELS:
+        # `user.id` is some other thing's id, unless it tells the rows apart.
+        own = [name for name in nested if variety(name) == len(table.sample[name])]
+        nested = own if role is IDS and len(own) == 1 else []
+        return find_usual(role, [name for name in named if "." not in name] + nested, fits)
+    found = find_usual(role, named, fits)
+    # One value on every row may name the collection that the rows are from.
+    if found and variety(found) == 1:
+        rivals = [name for name in nested if leaf(name) in role.usual and leaf(name) != leaf(found)]
+        return only(role, [name for name in rivals if variety(name) > 1] or [found, *rivals])
+    return found
+
+
+def _is_plain(cells: Cells) -> bool:
+    """Whether each cell is one text or one whole number."""
+    if isinstance(cells, np.ndarray):
+        return cells.shape[1:] in ((), (1,)) and len(cells) > 0 and not is_measure(cells.ravel())
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds == {str} and not holds_vectors(cells):
+        numbers = sample_numbers(cells)
+        return numbers is None or 2 * len(numbers) < len(cells) or not is_measure(cells)
+    return bool(kinds) and kinds <= {int, float, bytes} and not is_measure(cells)
+
+
+def to_key(cell: Any, longest: int = _LONGEST_KEY) -> str | None:
+    """Long texts can be keys too, but are not kept whole."""
+    if isinstance(cell, bytes):
+        text = cell.decode(errors="surrogateescape")
+        cell = text if text.isprintable() else UUID(bytes=cell) if len(cell) == 16 else cell.hex()
+    if cell is None or cell != cell or cell in _BLANK:
+        return None
+    text = as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    if len(text) <= longest:
+        return text
+    return f"{text[:40]}…{blake2b(text.encode(errors='replace'), digest_size=12).hexdigest()}"
+
+
+def to_values(cells: Cells) -> list[Any]:
+    if isinstance(cells, np.ndarray):
+        if cells.shape[1:] not in ((), (1,)):
+            raise CellError(0, "holds several values a row; for one-hot labels, save the argmax")
+        return list(cells.ravel().tolist())
+    return cells
+
+
+def check_filled(values: list[Any], *, untyped: bool) -> None:
+    for row, value in enumerate(values):
+        if value is None or value != value or (untyped and value == ""):
+            raise CellError(row, "is empty; fill it in, or leave the row out")
+
+
+def restore_type(texts: list[Any]) -> list[Any]:
+    """Integers or booleans only where the whole column is, so that 007 and 7 stay two labels."""
+    distinct = set(texts) - {None, *_BLANK}
+    if not distinct:
+        return texts
+    if any(distinct <= style for style in _BOOLEAN_STYLES):
+        return list(map({text: text.lower() == "true" for text in distinct}.get, texts))
+    for style in _INTEGER_STYLES:
+        # numpy.savetxt prints a gap among numbers as nan.
+        filled = distinct - {"nan"} if style is _INTEGER_STYLES[-1] else distinct
+        if filled and all(map(style.fullmatch, filled)):
+            numbers = {text: int(Decimal(text)) for text in filled}
+            if style is not _INTEGER_STYLES[-1] or all(n == Decimal(t) for t, n in numbers.items()):
+                return list(map(numbers.get, texts))
+    return texts
+
+
+def _note_lookalikes(labels: list[Label]) -> list[str]:
+    """Labels stay what they are, but two spellings of one class are usually a slip."""
+    first_spelling: dict[str, str] = {}
+    for label in labels:
+        if isinstance(label, str):
+            plain = (
+                unicodedata.normalize("NFKC", label).casefold().strip(" \t\n\0").removesuffix(".0")
+            )
+            first = first_spelling.setdefault(plain.rstrip("."), label)
+            if first != label:
+                looks_same = (
+                    len({unicodedata.normalize("NFC", text) for text in (first, label)}) == 1
+                )
+                pair = [ascii(text[:40]) if looks_same else quote(text) for text in (first, label)]
+                return [f"the labels {pair[0]} and {pair[1]} look alike but count as two classes"]
+    return []

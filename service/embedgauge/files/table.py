@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Cells = list[Any] | NDArray[Any]
 
 SAMPLE_ROWS = 100
 PIECE_VALUES = 1 << 22
+MOST_COLUMNS = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +49,32 @@ class Table:
     # The file has no names: the columns are called "1", "2" and so on.
     headerless: bool = False
     notes: Sequence[str] = ()
-    # Each column is a list or array under a key, and so might as well be one row's vector.
-    keyed: bool = False
+    # The column of ids, where the format has one but does not name it.
+    ids: str | None = None
+    # Where each column is a flat list under a key: the same data, with each key a row.
+    by_key: Callable[[], "Table"] | None = None
 
     @property
     def is_empty(self) -> bool:
         return not any(map(len, self.sample.values())) and not any(self.lengths.values())
+
+
+def table_of(
+    columns: Mapping[str, Cells], *, untyped: Collection[str] = (), notes: Sequence[str] = ()
+) -> Table:
+    """Columns that are in memory."""
+    lengths = {name: len(cells) for name, cells in columns.items()}
+
+    def read(names: Sequence[str], _: Collection[str]) -> Iterator[Piece]:
+        for start in range(0, check_lengths(lengths, names), 1024):
+            yield Piece({name: columns[name][start : start + 1024] for name in names})
+
+    def by_key() -> Table:
+        return table_of({"id": list(columns), "vectors": list(columns.values())})
+
+    sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
+    flat = all(len(cells) and isinstance(cells[0], Real) for cells in columns.values())
+    return Table(sample, read, lengths, untyped, notes=notes, by_key=by_key if flat else None)
 
 
 class NoRowsError(InvalidInputError):

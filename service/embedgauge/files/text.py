@@ -14,6 +14,8 @@ from embedgauge.files.table import SAMPLE_ROWS, Piece, Table, damaged
 
 BLOCK_CHARACTERS = 8 * MIB
 LONGEST_LINE = 16 * MIB
+# A spreadsheet may save all of its 1,048,576 rows, and that must still be read.
+_MOST_SKIPPED = 1_200_000
 
 
 def suffix_of(path: Path) -> str:
@@ -49,12 +51,40 @@ def read_lines(stream: IO[str]) -> Iterator[str]:
     return iter(lambda: read_line(stream), "")
 
 
+class SkippedLines:
+    """Bounds the work on lines that hold no row, of which a small .gz can have a billion."""
+
+    def __init__(self) -> None:
+        self._allowed = float(_MOST_SKIPPED)
+
+    def allow(self, rows: int) -> None:
+        self._allowed += 4 * rows
+
+    def skip(self, line: int, characters: int) -> None:
+        self._allowed -= max(1, characters / 32)
+        if self._allowed < 0:
+            raise TooLargeError(
+                f"by line {line:,}, nearly all of the file is blank lines; remove them"
+            )
+
+
+def filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    skipped = SkippedLines()
+    for number, line in enumerate(read_lines(stream), 1):
+        if line.isspace():
+            skipped.skip(number, len(line))
+        else:
+            skipped.allow(1)
+            yield number, line
+
+
 def open_lines(path: Path, name: str) -> Table:
     """A table of one column, with a row for each line that is not blank."""
 
     def read(*_: object) -> Iterator[Piece]:
         with open_text(path) as stream:
-            rows = (item for item in enumerate(read_lines(stream), 1) if not item[1].isspace())
+            rows = filled_lines(stream)
             while lines := dict(islice(rows, SAMPLE_ROWS)):
                 yield Piece({name: [line.strip() for line in lines.values()]}, list(lines))
 

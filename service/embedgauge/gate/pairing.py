@@ -1,12 +1,14 @@
 """Two batches, lined up so that row i is the same input in both."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
-from embedgauge.batch.labels import Label, Labels, as_text
+from embedgauge.batch.labels import MISSING, Label, Labels, as_text
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.wire.reply import Notice
 
@@ -17,7 +19,7 @@ _VALUES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """Both batches have the same labels and ids."""
+    """Both batches have the same labels, ids and groups."""
 
     current: Batch
     candidate: Batch
@@ -38,42 +40,70 @@ def pair_rows(current: Batch, candidate: Batch) -> Pair:
     """Matches rows by id where both batches have ids, and else by position."""
     notices: tuple[Notice, ...] = ()
     if current.ids and candidate.ids:
-        kept, matches = _match_ids(current.ids, candidate.ids)
-        if len(kept) < max(current.rows, candidate.rows):
-            notices = (_unmatched(len(kept), current.rows, candidate.rows),)
+        kept, matches = match_ids(current.ids, candidate.ids)
+        notices = unmatched(current.ids, candidate.ids)
         current, candidate = _select(current, kept), _select(candidate, matches)
     elif current.rows != candidate.rows:
         raise InvalidInputError(
             f"candidate has {candidate.rows:,} rows but the current encoder has {current.rows:,}; "
             "give the same rows in the same order, or ids for both"
         )
-    ids = current.ids or candidate.ids
+    ids, groups = current.ids or candidate.ids, current.groups or candidate.groups
     labels = _agreed_labels(current.labels, candidate.labels, ids)
-    return Pair(Batch(current.vectors, labels, ids), Batch(candidate.vectors, labels, ids), notices)
+    return Pair(
+        replace(current, labels=labels, ids=ids, groups=groups),
+        replace(candidate, labels=labels, ids=ids, groups=groups),
+        notices,
+    )
 
 
-def _match_ids(ids: list[Label], candidate_ids: list[Label]) -> tuple[list[int], list[int]]:
+def match_ids(
+    ids: Sequence[Label], candidate_ids: Sequence[Label], field: str = "ids"
+) -> tuple[list[int], list[int]]:
     """The rows of each batch whose ids are in both, in the current batch's order."""
     names, candidate_names = [*map(as_text, ids)], [*map(as_text, candidate_ids)]
     if names == candidate_names:  # Even repeated ids are unambiguous then.
         return [*range(len(ids))], [*range(len(ids))]
-    row_of, match_of = _index("ids", names), _index("candidate_ids", candidate_names)
+    row_of, match_of = _index(field, names), _index(f"candidate_{field}", candidate_names)
     shared = [name for name in row_of if name in match_of]
     if not shared:
         raise InvalidInputError(
-            f"ids and candidate_ids have nothing in common (they begin {quote(names[0])} and "
-            f"{quote(candidate_names[0])}); give the same rows from both encoders"
+            f"{field} and candidate_{field} have nothing in common (they begin {quote(names[0])} "
+            f"and {quote(candidate_names[0])}); give the same rows from both encoders"
         )
     return [row_of[name] for name in shared], [match_of[name] for name in shared]
+
+
+def unmatched(
+    ids: Sequence[Label], candidate_ids: Sequence[Label], noun: str = "rows"
+) -> tuple[Notice, ...]:
+    """A warning that counts and names the ids on only one side, if there are any."""
+    ours, theirs = (dict.fromkeys(map(as_text, side)) for side in (ids, candidate_ids))
+    lone = [name for name in ours if name not in theirs], [n for n in theirs if n not in ours]
+    if not any(lone):
+        return ()
+    current, candidate = (f" ({_some(names)})" if names else "" for names in lone)
+    message = (
+        f"Only the {len(ours) - len(lone[0]):,} {noun} whose ids are on both sides were compared; "
+        f"{len(lone[0]):,} of the current encoder's{current} and {len(lone[1]):,} of the "
+        f"candidate's{candidate} were left out."
+    )
+    return (Notice(code="unmatched_rows", message=message),)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(quote, names[:3])) + ", …" * (len(names) > 3)
 
 
 def _index(field: str, names: list[str]) -> dict[str, int]:
     row_of: dict[str, int] = {}
     for row, name in enumerate(names):
         if row_of.setdefault(name, row) != row:
+            repeated = [name for name, count in Counter(names).items() if count > 1]
             raise InvalidInputError(
-                f"{field} rows {row_of[name]} and {row} are both {quote(name)}; "
-                "rows are matched by id, so give each its own"
+                f"{field} rows {row_of[name]} and {row} are both {quote(name)} (repeated ids: "
+                f"{len(repeated):,}, {_some(repeated)}); rows are matched by id, "
+                "so give each its own"
             )
     return row_of
 
@@ -82,23 +112,18 @@ def _select(batch: Batch, rows: list[int]) -> Batch:
     return batch if rows == [*range(batch.rows)] else batch.take(np.array(rows))
 
 
-def _unmatched(shared: int, current: int, candidate: int) -> Notice:
-    return Notice(
-        code="unmatched_rows",
-        message=f"Only the {shared:,} rows whose ids are on both sides were compared; "
-        f"{current - shared:,} of the current encoder's and {candidate - shared:,} of the "
-        "candidate's were left out.",
-    )
-
-
 def _agreed_labels(
     labels: Labels | None, others: Labels | None, ids: list[Label] | None
 ) -> Labels | None:
+    """A row that has a label on one side only takes that."""
     if labels is None or others is None:
         return labels or others
     code_of = {name: code for code, name in enumerate(labels.names)}
-    recoded = np.array([code_of.get(name, -1) for name in others.names])[others.codes]
-    wrong = np.flatnonzero(recoded != labels.codes)
+    new = enumerate(others.names, len(code_of))
+    recoded = np.array([*(code_of.get(name, code) for code, name in new), MISSING])[others.codes]
+    wrong = np.flatnonzero(
+        (recoded != labels.codes) & (recoded != MISSING) & (labels.codes != MISSING)
+    )
     if len(wrong):
         row = int(wrong[0])
         raise InvalidInputError(
@@ -108,7 +133,13 @@ def _agreed_labels(
             f"{quote(others.names[others.codes[row]])}; give the same rows in the same order, "
             "or ids for both"
         )
-    return labels
+    if not labels.missing:
+        return labels
+    classes = [*labels.classes, *others.classes]
+    if type(classes[0]) is not type(classes[-1]):
+        classes = [*map(as_text, classes)]
+    codes = np.where(labels.codes == MISSING, recoded, labels.codes)
+    return Labels.of(Labels(codes, classes).per_row())
 
 
 def _steps(batch: Batch, order: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -6,9 +6,9 @@ import pytest
 from embedgauge.batch.limits import DEFAULT_LIMITS
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.files.reading import read_batch, spool_vector_file
+from embedgauge.files.reading import spool_vector_file
 from tests.support import saved_files as saved
-from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean
+from tests.support.saved_files import IDS, LABELS, VECTORS, assert_clean, read_batch
 
 LINES = "\n".join(LABELS) + "\n"
 PAIRS = "id,label\n" + "".join(f"{row},{label}\n" for row, label in zip(IDS, LABELS, strict=True))
@@ -64,11 +64,6 @@ def test_labels_that_do_not_fit(read, text, message):
         read("y.csv", text)
 
 
-def test_labels_in_another_order_than_the_vectors(read):
-    with pytest.raises(EmbedgaugeError, match="row 0 has the id 999 here but 100"):
-        read("y.csv", PAIRS.replace("100", "999"), vectors="wide.csv")
-
-
 @pytest.mark.parametrize("given", ["", "tensors.tsv"])
 def test_the_projector_pair(tmp_path, given):
     labels = ['"quoted', "a, b", "label"] * 4
@@ -80,9 +75,7 @@ def test_the_projector_pair(tmp_path, given):
 def test_projector_metadata_of_several_columns_is_not_quoted(tmp_path):
     rows = [f'"so it begins\t{label}\t{"de" if n < 4 else "en"}' for n, label in enumerate(LABELS)]
     (tmp_path / "m.tsv").write_text("\n".join(["Text\tTopic\tLanguage", *rows]))
-    layout = ColumnSpec(labels=tmp_path / "m.tsv", label_column="topic")
-    with spool_vector_file(
-        saved.save(tmp_path, "bare.tsv"), layout, DEFAULT_LIMITS, "language"
-    ) as file:
+    layout = ColumnSpec(labels=tmp_path / "m.tsv", label_column="topic", by="language")
+    with spool_vector_file(saved.save(tmp_path, "bare.tsv"), layout, DEFAULT_LIMITS) as file:
         assert_clean(file.take(), ids=None)
         assert file.identities.slices == ["de"] * 4 + ["en"] * 8
