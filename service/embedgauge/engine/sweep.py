@@ -164,10 +164,9 @@ class Operands:
 class _Recipe(NamedTuple):
     """What to do with one kind of tile."""
 
+    # It also stores each quantity of `in_torch`, in that order.
     kernel: Kernel | None
     in_torch: dict[Quantity, list[TileReduction]]
-    # The first of those quantities, where the kernel leaves its values behind.
-    stored: Quantity | None = None
 
 
 class TileReducer:
@@ -181,24 +180,24 @@ class TileReducer:
         self._running = {each: each.start(context) for each in reductions}
         self._recipes: dict[tuple[Relation, Relation, bool], _Recipe] = {}
         height = min(shape.rows, len(context.anchors))
-        width = min(max(shape.rows, shape.columns), context.space.order.size)
-        self._buffers = operands.arrays[0].new_empty(3, height * width)
+        self._pairs = height * min(max(shape.rows, shape.columns), context.space.order.size)
+        self._buffers: list[torch.Tensor] = []
 
     def visit(self, tile: Tile) -> None:
-        height, width = tile.shape
         kind = tile.closest, tile.farthest, tile.mirrored
         if kind not in self._recipes:
             self._recipes[kind] = self._recipe(tile)
-        kernel, in_torch, stored = self._recipes[kind]
-        product, values, scratch = self._buffers[:, : height * width].view(3, height, width)
-        torch.mm(self._anchors(tile.rows), self._candidates(tile.columns).T, out=product)
+        kernel, in_torch = self._recipes[kind]
+        anchors, candidates = self._anchors(tile.rows), self._candidates(tile.columns)
+        product = self._buffer(0, tile)
         if kernel:
-            kernel(product, tile.rows, tile.columns)
+            kernel(anchors, candidates, tile.rows, tile.columns, product)
+        elif in_torch:
+            self._operands.context.backend.multiply(anchors, candidates, product)
         masks: dict[Among, torch.Tensor | None] = {}
-        for quantity, reductions in in_torch.items():
-            found = (
-                values if quantity == stored else self._evaluate(tile, quantity, product, values)
-            )
+        for place, (quantity, reductions) in enumerate(in_torch.items(), start=2):
+            scratch, values = self._buffer(1, tile), self._buffer(place if kernel else 2, tile)
+            found = values if kernel else self._evaluate(tile, quantity, product, values)
             for each in reductions:
                 if each.among not in masks:
                     masks[each.among] = self._mask(tile, each.among, product)
@@ -207,14 +206,21 @@ class TileReducer:
     def finish(self) -> dict[Reduction, torch.Tensor]:
         return {each: running.finish() for each, running in self._running.items()}
 
+    def _buffer(self, index: int, tile: Tile) -> torch.Tensor:
+        """The product is in buffer 0, scratch in 1, and quantities from 2 on."""
+        while len(self._buffers) <= index:
+            self._buffers.append(self._operands.arrays[0].new_empty(self._pairs))
+        height, width = tile.shape
+        return self._buffers[index].as_strided((height, width), (width, 1))
+
     def _recipe(self, tile: Tile) -> _Recipe:
-        operands, backend = self._operands, self._operands.context.backend
+        operands, context = self._operands, self._operands.context
         arrays, steps = [*operands.arrays], []
         in_torch: dict[Quantity, list[TileReduction]] = {}
         for each, running in self._running.items():
             if each.among.closest > tile.farthest or each.among.farthest < tile.closest:
                 continue
-            if running.simple and running.simple[0] in backend.operations:
+            if running.simple and context.backend.can_fuse(running.simple[0], context.dtype):
                 operation, state = running.simple
                 form = operands.shifts[each.quantity], operands.gains[each.quantity]
                 exclusions = operands.exclusions(tile, each.among)
@@ -224,13 +230,11 @@ class TileReducer:
                 in_torch.setdefault(each.quantity, []).append(each)
         if not steps:
             return _Recipe(None, in_torch)
-        stored = next(iter(in_torch), None) if "store" in backend.operations else None
-        if stored:
-            steps.append(
-                Step("store", len(arrays), operands.shifts[stored], operands.gains[stored])
-            )
-            arrays.append(self._buffers[1])
-        return _Recipe(backend.fuse(steps, arrays, tile.mirrored), in_torch, stored)
+        for place, quantity in enumerate(in_torch, start=2):
+            form = operands.shifts[quantity], operands.gains[quantity]
+            steps.append(Step("store", len(arrays), *form))
+            arrays.append(self._buffer(place, tile))
+        return _Recipe(context.backend.fuse(steps, arrays, tile.mirrored), in_torch)
 
     def _evaluate(
         self, tile: Tile, quantity: Quantity, product: torch.Tensor, out: torch.Tensor

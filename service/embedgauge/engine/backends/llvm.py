@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,17 +14,27 @@ if TYPE_CHECKING:
 
 
 class LlvmBackend(Backend):
-    operations = frozenset(get_args(Operation))
+    name = "llvm"
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cpu"
+
+    def can_fuse(self, operation: Operation, dtype: torch.dtype) -> bool:
+        return True
 
     def fuse(self, steps: Sequence[Step], arrays: Sequence[torch.Tensor], mirrored: bool) -> Kernel:
         from embedgauge.engine.backends.kernels import compile_steps
 
         fused, table = tuple(steps), (ctypes.c_void_p * len(arrays))(*map(address, arrays))
 
-        def run(product: torch.Tensor, rows: slice, columns: slice) -> None:
+        def run(
+            anchors: torch.Tensor,
+            candidates: torch.Tensor,
+            rows: slice,
+            columns: slice,
+            product: torch.Tensor,
+        ) -> None:
+            self.multiply(anchors, candidates, product)
             kernel = compile_steps(fused, _bits(product), mirrored)
             kernel(table, address(product), rows.start, rows.stop, columns.start, columns.stop)
 

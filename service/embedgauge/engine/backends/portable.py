@@ -8,8 +8,9 @@ import torch
 from embedgauge.engine.threads import over_rows
 
 Operation = Literal["max", "max_negated", "sum", "sum_exp2", "store"]
-# Takes a tile's product, and the anchors and the candidates that it is of.
-Kernel = Callable[[torch.Tensor, slice, slice], None]
+# Takes the coordinates of a tile's anchors and of its candidates, both row by row; which anchors
+# and candidates they are; and room for their product, which it need not use.
+Kernel = Callable[[torch.Tensor, torch.Tensor, slice, slice, torch.Tensor], None]
 
 
 class Operand(NamedTuple):
@@ -49,15 +50,22 @@ class Step(NamedTuple):
 class Backend:
     """Another backend overrides what it does faster."""
 
-    # What `fuse` can do. A reduction runs its own torch code for anything else.
-    operations: ClassVar[frozenset[Operation]] = frozenset()
+    name: ClassVar[str] = "torch"
 
     def runs_on(self, device: torch.device) -> bool:
         return True
 
+    def can_fuse(self, operation: Operation, dtype: torch.dtype) -> bool:
+        """A reduction runs its own torch code where not. Whatever fuses at all must "store"."""
+        return False
+
     def fuse(self, steps: Sequence[Step], arrays: Sequence[torch.Tensor], mirrored: bool) -> Kernel:
-        """One pass over a tile that does all the steps. Their slots index `arrays`."""
-        raise NotImplementedError("this backend lists no operations")
+        """Multiplies a tile and does all the steps. Their slots index `arrays`."""
+        raise NotImplementedError("this backend fuses nothing")
+
+    def multiply(self, anchors: torch.Tensor, candidates: torch.Tensor, out: torch.Tensor) -> None:
+        """The dot product of each anchor with each candidate."""
+        torch.mm(anchors, candidates.T, out=out)
 
     def lengths(self, vectors: torch.Tensor) -> torch.Tensor:
         """In float64."""
