@@ -5,6 +5,7 @@ in doubt. With VNNI, 8 bits multiply at four times that rate. Without it they ar
 16: the one instruction that could do it saturates.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from functools import cache, reduce
@@ -39,7 +40,9 @@ _FLOAT, _DOUBLE, _WORD = REALS[32], REALS[64], ir.IntType(32)
 # A tile's sums fill 12 vector registers.
 _LANES = VECTOR_BITS // 32
 _TILE_QUERIES, _TILE_DOCUMENTS = 6, 2 * _LANES
-_QUERIES_AT_ONCE = 171 * _TILE_QUERIES
+_QUERIES_AT_ONCE = 256
+_WAITING_AT_ONCE = 1 << 18
+_HALVINGS = 10
 _VALUES_WORTH_A_THREAD = 1 << 18
 # The product of two vectors this long fits in 32 bits, however their roundings fall.
 _LENGTH_IN_16_BITS = 32_000
@@ -98,15 +101,15 @@ class CompiledRanker(Ranker):
         if batch.query_groups is not None and batch.corpus_groups is not None:
             columns |= {"query_groups": batch.query_groups, "groups": batch.corpus_groups}
         arrays |= {name: upload(column, self._device) for name, column in columns.items()}
+        distinct, depth = len(edges) - 1, self._values.shape[1]
+        room = min(3 * depth + 32, distinct) + _TILE_DOCUMENTS
         _search_kernel(self._metric, bits, "groups" in arrays).run(
             arrays,
             batch.rows,
-            batch.dimensions,
-            a.coordinates.shape[1],
-            len(edges) - 1,
-            piece.start,
-            self._values.shape[1],
-            cost=len(order) // 64 + 1,
+            *(batch.dimensions, a.coordinates.shape[1], distinct, piece.start, depth, room),
+            cost=distinct // 64 + depth,
+            most=min(_QUERIES_AT_ONCE, _WAITING_AT_ONCE // room + 1),
+            scratch={"bars": 1, "counts": 1, "lowers": room, "uppers": room, "runs": room},
             progress=progress,
         )
 
@@ -120,7 +123,7 @@ def _packed(side: str, screen: Screen, words: Tensor, width: int) -> dict[str, T
     terms = screen._replace(shift=screen.shift + screen.slack)._asdict()
     return {f"{side}_panels": panels} | {
         f"{side}_{name}": torch.nn.functional.pad(terms[name], (0, -count % width))
-        for name in ("step", "length", "error", "shift", "weight")
+        for name in ("step", "length", "error", "shift", "slack", "weight")
     }
 
 
@@ -146,20 +149,27 @@ class _Kernel(Program):
         dimensions: int,
         *integers: int,
         cost: int = 1,
+        most: int | None = None,
+        scratch: dict[str, int] | None = None,
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        """On all threads. A row takes about as long as reading `cost` vectors."""
-        table = np.array([address(arrays[name]) for name in self._arrays], np.uint64)
+        """On all threads, about `most` rows at a time. A row takes as long as `cost` vectors.
+
+        Each thread has the `scratch` arrays to itself, with that many numbers for each row.
+        """
         worth = rows * dimensions * cost // _VALUES_WORTH_A_THREAD
-        threads, caller = (
-            max(1, min(available_threads(torch.device("cpu")), worth)),
-            threading.get_ident(),
-        )
-        turns = threads * (-(-rows // (threads * _QUERIES_AT_ONCE)) if progress else 1)
+        threads = max(1, min(available_threads(torch.device("cpu")), worth))
+        turns = threads * (-(-rows // (threads * most)) if most else 1)
         step = _TILE_QUERIES * max(1, -(-rows // (turns * _TILE_QUERIES)))
-        starts = iter(range(0, rows, step))
+        starts, caller = iter(range(0, rows, step)), threading.get_ident()
 
         def work(_: int, stop: threading.Event) -> None:
+            own = {
+                name: torch.empty(step, size, dtype=torch.long)
+                for name, size in (scratch or {}).items()
+            }
+            named = arrays | own
+            table = np.array([address(named[name]) for name in self._arrays], np.uint64)
             for first in starts:
                 if stop.is_set():
                     break
@@ -327,36 +337,52 @@ def _rounding_kernel(bits: int) -> _Kernel:
 
 @cache
 def _search_kernel(metric: Metric, bits: int, grouped: bool) -> _Kernel:
-    """(words in a row, distinct documents, the piece's first row, depth)"""
+    """(words in a row, distinct documents, the piece's first row, depth, room to wait)"""
     return _SearchKernel(metric, bits, grouped, HAS_VNNI).done()
 
 
 class _SearchKernel(_Kernel):
-    """A panel of documents stays in the nearest cache while the queries go by."""
+    """A panel of documents stays in the nearest cache while the queries go by.
+
+    A document whose upper bound passes a query's bar waits. The lower bounds of those that wait
+    raise the bar, so most are gone before the end, when the rest get their exact values.
+    """
 
     def __init__(self, metric: Metric, bits: int, grouped: bool, vnni: bool) -> None:
-        super().__init__(integers=4)
+        super().__init__(integers=5)
         self._metric, self._bits, self._grouped, self._vnni = metric, bits, grouped, vnni
-        self._words, distinct, self._start, self._depth = self.integers
+        self._words, self._distinct, self._start, self._depth, self._room = self.integers
         with self.goto_entry_block():
             sums = self.alloca(_WORD, _TILE_QUERIES * _TILE_DOCUMENTS)
             sums.type = POINTER
+        with self.loop(self.first, self.last) as query:
+            self._put("counts", query, INDEX(0))
+            self._put("bars", query, self._list_bar(query))
+        full = self.sub(self._room, INDEX(_TILE_DOCUMENTS))
+        crowded = self.sub(full, self.lshr(full, INDEX(2)))
         with (
-            self.loop(INDEX(0), distinct, _TILE_DOCUMENTS) as left,
+            self.loop(INDEX(0), self._distinct, _TILE_DOCUMENTS) as left,
             self.loop(self.first, self.last, _TILE_QUERIES) as top,
         ):
             self._multiply(top, left, sums)
+            at_end = self.icmp_signed(">=", self.add(left, INDEX(_TILE_DOCUMENTS)), self._distinct)
+
+            def more_wait(than: Any) -> Any:
+                more = self.icmp_signed(">", self._own("counts", query, INDEX), than)
+                return self.if_then(self.or_(more, at_end), likely=False)
+
             with self.loop(
                 top, self._least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
             ) as query:
-                place = self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS))
-                passed = self.variable(self._screen(query, left, self.place(sums, place, _WORD)))
-                with self.repeat(lambda: self.icmp_signed("!=", self.load(passed), INDEX(0))):
-                    flags = self.load(passed)
-                    self.store(self.and_(flags, self.sub(flags, INDEX(1))), passed)
-                    run = self.add(left, self.cttz(flags, ir.IntType(1)(1)))
-                    with self.if_then(self.icmp_signed("<", run, distinct)):
-                        self._offer(query, run)
+                self._screen(
+                    query,
+                    left,
+                    self.place(sums, self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS)), _WORD),
+                )
+                with more_wait(full):
+                    self._raise_bar(query)
+                    with more_wait(crowded):
+                        self._decide(query)
 
     def _multiply(self, top: Any, left: Any, sums: Any) -> None:
         kind = ir.VectorType(_WORD, _LANES)
@@ -393,34 +419,130 @@ class _SearchKernel(_Kernel):
         parts = [self.shuffle(products, range(start, count, each)) for start in range(each)]
         return self.add(total, reduce(self.add, parts))
 
-    def _screen(self, query: Any, left: Any, sums: Any) -> Any:
-        """A bit for each document of the tile whose upper bound could enter the query's list."""
-        kind = ir.VectorType(_DOUBLE, _TILE_DOCUMENTS)
+    def _screen(self, query: Any, left: Any, sums: Any) -> None:
+        """Lets the tile's documents wait that pass the query's bar."""
 
-        def ours(name: str) -> Any:
-            return self.spread(self.get(f"query_{name}", query, _DOUBLE), kind.count)
+        def bound(start: Any, lanes: int, lower: bool) -> Any:
+            kind = ir.VectorType(_DOUBLE, lanes)
 
-        def theirs(name: str) -> Any:
-            return self.get(f"document_{name}", left, kind)
+            def ours(name: str) -> Any:
+                return self.spread(self.get(f"query_{name}", query, _DOUBLE), lanes)
 
-        whole = self.read(sums, INDEX(0), ir.VectorType(_WORD, kind.count))
-        if self._bits == 8:
-            whole = self.sub(whole, self.spread(self.get("excess", query, _WORD), kind.count))
-        upper = ours("shift")
-        for pair in (
-            (ours("weight"), theirs("shift")),
-            (ours("error"), theirs("length")),
-            (ours("length"), theirs("error")),
-            (ours("step"), self.fmul(self.sitofp(whole, kind), theirs("step"))),
+            def theirs(name: str) -> Any:
+                return self.get(f"document_{name}", self.add(left, start), kind)
+
+            def plus(total: Any, *pairs: tuple[Any, Any]) -> Any:
+                return reduce(
+                    lambda so_far, pair: self.intrinsic("fmuladd", *pair, so_far), pairs, total
+                )
+
+            whole = self.read(sums, start, ir.VectorType(_WORD, lanes))
+            if self._bits == 8:
+                whole = self.sub(whole, self.spread(self.get("excess", query, _WORD), lanes))
+            errors = (ours("error"), theirs("length")), (ours("length"), theirs("error"))
+            rough = ours("step"), self.fmul(self.sitofp(whole, kind), theirs("step"))
+            # The shifts hold the slack already.
+            upper = plus(ours("shift"), (ours("weight"), theirs("shift")), *errors, rough)
+            if not lower:
+                return upper
+            doubt = plus(ours("slack"), (ours("weight"), theirs("slack")), *errors)
+            return upper, self.fsub(upper, self.fadd(doubt, doubt))
+
+        bar = self.spread(self._own("bars", query), _TILE_DOCUMENTS)
+        above = self.fcmp_ordered(">", bound(INDEX(0), _TILE_DOCUMENTS, False), bar)
+        passed = self.variable(self.zext(self.bitcast(above, ir.IntType(_TILE_DOCUMENTS)), INDEX))
+        with self.repeat(lambda: self.icmp_signed("!=", self.load(passed), INDEX(0))):
+            flags = self.load(passed)
+            self.store(self.and_(flags, self.sub(flags, INDEX(1))), passed)
+            column = self.cttz(flags, ir.IntType(1)(1))
+            run = self.add(left, column)
+            with self.if_then(self.icmp_signed("<", run, self._distinct)):
+                upper, lower = (self.bitcast(each, _DOUBLE) for each in bound(column, 1, True))
+                if self._grouped:
+                    row = self.add(self._start, self.get("order", self.get("edges", run)))
+                    lower = self.select(self._counts(query, row), lower, _DOUBLE(-math.inf))
+                count = self._own("counts", query, INDEX)
+                for array, value in zip(self._waiting(query), (lower, upper, run), strict=True):
+                    self.write(array, count, value)
+                self._put("counts", query, self.add(count, INDEX(1)))
+
+    def _raise_bar(self, query: Any) -> None:
+        """To a value that a list's worth of documents are sure to reach. Those below it leave."""
+        (lowers, uppers, _), count = self._waiting(query), self._own("counts", query, INDEX)
+        listed = self.row("values", query, self._depth, _DOUBLE)
+        low, high = self.variable(_DOUBLE(math.inf)), self.variable(_DOUBLE(-math.inf))
+        with self.loop(INDEX(0), count) as place:
+            upper = self.read(uppers, place, _DOUBLE)
+            for end, name in ((low, "minnum"), (high, "maxnum")):
+                self.store(self.scalar(name, self.load(end), upper), end)
+        bar = self.variable(self._own("bars", query))
+        with self.loop(
+            INDEX(0), self.select(self.icmp_signed(">", count, INDEX(0)), INDEX(_HALVINGS), count)
         ):
-            upper = self.intrinsic("fmuladd", *pair, upper)
+            middle = self.fmul(self.fadd(self.load(low), self.load(high)), _DOUBLE(0.5))
+            above = self.add(
+                self._count_above(lowers, count, middle),
+                self._count_above(listed, self._depth, middle),
+            )
+            enough = self.icmp_signed(">=", above, self._depth)
+            self.store(self.select(enough, middle, self.load(low)), low)
+            self.store(self.select(enough, self.load(high), middle), high)
+            self.store(self.select(enough, middle, self.load(bar)), bar)
+        self._put("bars", query, self.load(bar))
+        kept = self.variable(INDEX(0))
+        with self.loop(INDEX(0), count) as place:
+            stays = self.fcmp_ordered(">", self.read(uppers, place, _DOUBLE), self.load(bar))
+            for array in self._waiting(query):
+                self.write(array, self.load(kept), self.read(array, place, INDEX))
+            self.store(self.add(self.load(kept), self.zext(stays, INDEX)), kept)
+        self._put("counts", query, self.load(kept))
+
+    def _count_above(self, values: Any, count: Any, least: Any) -> Any:
+        parts = []
+        for start, stop, lanes in self.strips(INDEX(0), count, _LANES):
+            total = self.variable(ir.VectorType(INDEX, lanes)(None))
+            with self.loop(start, stop, lanes) as place:
+                found = self.read(values, place, ir.VectorType(_DOUBLE, lanes))
+                above = self.fcmp_ordered(">", found, self.spread(least, lanes))
+                self.store(
+                    self.add(self.load(total), self.zext(above, ir.VectorType(INDEX, lanes))), total
+                )
+            parts.append(self.across_lanes(self.add, self.load(total)))
+        return self.bitcast(self.add(*parts), INDEX)
+
+    def _decide(self, query: Any) -> None:
+        """Offers all that wait: first those sure to pass the bar, which may spare the others."""
+        (lowers, uppers, runs), bar = self._waiting(query), self._own("bars", query)
+        with (
+            self.loop(INDEX(0), INDEX(2)) as turn,
+            self.loop(INDEX(0), self._own("counts", query, INDEX)) as place,
+        ):
+            sure = self.fcmp_ordered(">", self.read(lowers, place, _DOUBLE), bar)
+            due = self.icmp_signed("!=", self.zext(sure, INDEX), turn)
+            passes = self.fcmp_ordered(
+                ">", self.read(uppers, place, _DOUBLE), self._list_bar(query)
+            )
+            with self.if_then(self.and_(due, passes)):
+                self._offer(query, self.read(runs, place, INDEX))
+        self._put("counts", query, INDEX(0))
+        self._put("bars", query, self.scalar("maxnum", bar, self._list_bar(query)))
+
+    def _list_bar(self, query: Any) -> Any:
+        """What a value must pass to enter the list. A tie displaces only a relevant document."""
         value, entry = self._entry(self.mul(query, self._depth))
-        # A tie can only displace a relevant document.
-        lower = self.fadd(self.fmul(self.scalar("fabs", value), _DOUBLE(2.0**-50)), _DOUBLE(1e-300))
+        hair = self.fadd(self.fmul(self.scalar("fabs", value), _DOUBLE(2.0**-50)), _DOUBLE(1e-300))
         relevant = self.icmp_signed(">=", entry, INDEX(1 << GRADE_SHIFT))
-        bar = self.select(relevant, self.fsub(value, lower), value)
-        passed = self.fcmp_ordered(">", upper, self.spread(bar, kind.count))
-        return self.zext(self.bitcast(passed, ir.IntType(kind.count)), INDEX)
+        return self.select(relevant, self.fsub(value, hair), value)
+
+    def _own(self, name: str, query: Any, kind: Any = _DOUBLE) -> Any:
+        return self.get(name, self.sub(query, self.first), kind)
+
+    def _put(self, name: str, query: Any, value: Any) -> None:
+        self.write(self.array(name), self.sub(query, self.first), value)
+
+    def _waiting(self, query: Any) -> list[Any]:
+        place = self.sub(query, self.first)
+        return [self.row(name, place, self._room, INDEX) for name in ("lowers", "uppers", "runs")]
 
     def _offer(self, query: Any, run: Any) -> None:
         """Puts a run of equal documents into the query's list, as far as they belong there."""
