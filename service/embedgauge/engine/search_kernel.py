@@ -89,13 +89,14 @@ class CompiledRanker(Ranker):
     ) -> None:
         batch, judged = self._batch, self._batch.judgements
         bits, (order, edges) = screen_bits(batch.dimensions), piece.copies
-        # The 8-bit product takes one side without a sign, so the documents are raised by 128.
-        raised = b.coordinates.view(torch.uint8).bitwise_xor_(128) if bits == 8 else b.coordinates
-        excess = a.coordinates.view(torch.int8).sum(dim=1) * (128 if bits == 8 else 0)
         arrays = dict(zip(_POINTS, (*self._queries, *documents), strict=True))
         arrays |= _packed("query", a, a.coordinates, _TILE_QUERIES)
-        arrays |= _packed("document", b, raised.view(torch.int32), _TILE_DOCUMENTS)
-        arrays |= {"values": self._values, "entries": self._entries, "excess": excess.int()}
+        arrays |= _packed("document", b, b.coordinates, _TILE_DOCUMENTS)
+        arrays |= {"values": self._values, "entries": self._entries}
+        if bits == 8:
+            # The 8-bit product takes one side without a sign, so the documents are raised by 128.
+            arrays["document_panels"].view(torch.uint8).bitwise_xor_(128)
+            arrays["excess"] = 128 * a.coordinates.view(torch.int8).sum(dim=1, dtype=torch.int32)
         columns = {"order": order, "edges": edges, "topics": judged.topics, "starts": judged.starts}
         columns |= {"judged": judged.documents, "grades": judged.grades}
         if batch.query_groups is not None and batch.corpus_groups is not None:
@@ -117,7 +118,10 @@ class CompiledRanker(Ranker):
 def _packed(side: str, screen: Screen, words: Tensor, width: int) -> dict[str, Tensor]:
     """In panels of `width` vectors whose words lie side by side, padded to a whole panel."""
     (count, size), whole = words.shape, len(words) // width
-    panels = torch.from_numpy(np.zeros((-(-count // width), size, width), np.int32))
+    shape = -(-count // width), size, width
+    # numpy's memory has huge pages, but does not begin on a cache line.
+    memory = np.zeros(math.prod(shape) + 16, np.int32)
+    panels = torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]).view(shape)
     panels[:whole] = words[: whole * width].view(whole, width, size).mT
     panels[whole:, :, : count - whole * width] = words[whole * width :].T
     terms = screen._replace(shift=screen.shift + screen.slack)._asdict()
@@ -513,6 +517,7 @@ class _SearchKernel(_Kernel):
     def _decide(self, query: Any) -> None:
         """Offers all that wait: first those sure to pass the bar, which may spare the others."""
         (lowers, uppers, runs), bar = self._waiting(query), self._own("bars", query)
+        last = self.sub(self._own("counts", query, INDEX), INDEX(1))
         with (
             self.loop(INDEX(0), INDEX(2)) as turn,
             self.loop(INDEX(0), self._own("counts", query, INDEX)) as place,
@@ -523,9 +528,18 @@ class _SearchKernel(_Kernel):
                 ">", self.read(uppers, place, _DOUBLE), self._list_bar(query)
             )
             with self.if_then(self.and_(due, passes)):
+                self._prefetch(self.read(runs, self._least(self.add(place, INDEX(1)), last), INDEX))
                 self._offer(query, self.read(runs, place, INDEX))
         self._put("counts", query, INDEX(0))
         self._put("bars", query, self.scalar("maxnum", bar, self._list_bar(query)))
+
+    def _prefetch(self, run: Any) -> None:
+        row = self.get("order", self.get("edges", run))
+        vector = self.row("documents", row, self.dimensions, _FLOAT)
+        with self.loop(INDEX(0), self.dimensions, 16) as index:
+            place = self.place(vector, index, _FLOAT)
+            signature = ir.FunctionType(ir.VoidType(), [POINTER, _WORD, _WORD, _WORD])
+            self.call(ir.Function(self.module, signature, "llvm.prefetch.p0"), [place, _WORD(0), _WORD(3), _WORD(1)])
 
     def _list_bar(self, query: Any) -> Any:
         """What a value must pass to enter the list. A tie displaces only a relevant document."""
