@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from embedgauge.engine import backends, search, search_kernel
+from embedgauge.scores import search_losses
 
 NEEDS_CUDA = [
     pytest.mark.gpu,
@@ -22,7 +23,8 @@ def device(request, monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes a small batch take a large one's path: many pieces, tiles and threads."""
-    monkeypatch.setattr(search, "_PIECE_VALUES", 128 * 70)
+    for reader in (search.Ranker, search_kernel.CompiledRanker, search_losses.Losses):
+        monkeypatch.setattr(reader, "piece_values", 128 * 70)
     monkeypatch.setattr(search, "_tile_values", lambda _: 512)
     monkeypatch.setattr(search_kernel, "_VALUES_WORTH_A_THREAD", 1)
     monkeypatch.setattr(search_kernel, "_QUERIES_AT_ONCE", 6)

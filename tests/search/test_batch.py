@@ -58,7 +58,8 @@ def test_ids_match_by_their_text():
 def test_what_does_not_match_is_counted_and_shown():
     warnings = make(qrels={0: {1: 1, 8: 1, 9: 0}, 5: {0: 1}}, results=[[0, 7], [-1, None]]).warnings
     assert {code: text.split(";")[0] for code, text in warnings.items()} == {
-        "missing_queries": "the batch lacks 1 of the 2 queries that qrels judges (the first is '5')",
+        "missing_queries": "the batch lacks 1 of the 2 queries that qrels judges "
+        "(the first is '5')",
         "missing_documents": "1 of 2 relevant judgements name a document that the corpus lacks "
         "(the first is '8')",
         "unknown_results": "1 of 4 ids in results are not in the corpus (the first is '7')",

@@ -84,7 +84,7 @@ def test_lists_are_exact_and_ties_go_to_the_less_relevant(kind, metric, device, 
     )
     keys = exact_keys(queries, corpus, metric)
     orders = [
-        sorted(np.flatnonzero(groups[1] != group), key=lambda row: (-key[row], grade[row]))  # noqa: B023
+        sorted(np.flatnonzero(groups[1] != group), key=lambda row: (-key[row], grade[row]))
         for key, grade, group in zip(keys, grades, groups[0], strict=True)
     ]
     for depth in (1, 20, DOCUMENTS):
@@ -129,7 +129,7 @@ def test_the_screen_spares_nearly_every_pair_its_exact_value(monkeypatch):
         x = random.normal(size=64) + spread * random.normal(size=(2020, 64))
         batch = make_search_batch(queries=x[:20], corpus=x[20:], qrels={0: [0]})
         ranker = search.Ranker(batch, "cosine", 10, torch.device("cpu"))
-        for piece in search.pieces(batch, torch.device("cpu")):
+        for piece in search.pieces(batch, torch.device("cpu"), 1 << 20):
             ranker.visit(piece, lambda _: None)
         assert 0 < sum(pairs) <= 20 * 12
         pairs.clear()

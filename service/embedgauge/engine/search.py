@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats, Integers, Vectors
-from embedgauge.scores.table import Metric
+
+Metric = Literal["cosine", "dot", "euclidean"]
 
 # A list's entry is grade << GRADE_SHIFT | row. Of two equal values, the lower entry ranks first.
 GRADE_SHIFT = 40
@@ -29,7 +30,6 @@ GRADE_SHIFT = 40
 # digits of a nearly collapsed encoder. One that is closer than float64 can make them is 1.
 NEAR, PARALLEL = 1e-4, 1e-28
 
-_PIECE_VALUES = 1 << 23
 _SAMPLE = 63
 
 
@@ -101,8 +101,9 @@ class Piece:
             yield queries, grades
 
 
-def pieces(batch: SearchBatch, device: torch.device) -> Iterator[Piece]:
-    for start, vectors in batch.pieces(max(1, _PIECE_VALUES // max(batch.dimensions, 128))):
+def pieces(batch: SearchBatch, device: torch.device, values: int) -> Iterator[Piece]:
+    """Of at most that many values. A short vector counts as 128, for all that is kept beside it."""
+    for start, vectors in batch.pieces(max(1, values // max(batch.dimensions, 128))):
         yield Piece(batch, start, vectors, device)
 
 
@@ -143,6 +144,8 @@ class Screen(NamedTuple):
 
 class Ranker:
     """Keeps each query's list while the pieces go by. This one runs on any device, in torch."""
+
+    piece_values = 1 << 22
 
     def __init__(self, batch: SearchBatch, metric: Metric, depth: int, device: torch.device):
         self._batch, self._metric, self._device = batch, metric, device
@@ -213,7 +216,7 @@ class Ranker:
             shifts = [-side.length.square() / 2 for side in (a, b)]
             slacks = [loss * side.length * (side.length + cosine) for side in (a, b)]
         if cosine:
-            # A zero vector's cosine is 0. A zero query's bounds are exact, so its ties cost nothing.
+            # A zero vector's cosine is 0. A zero query's bounds are exact, so its ties are free.
             shifts = [shifts[0] + weight - 1, shifts[1] + (scales[1][distinct].sign() - 1) / 2]
             slacks[1] += 2 * PARALLEL + loss * (scales[1][distinct] == 0)
         return (
@@ -290,7 +293,7 @@ class Ranker:
             found = _sum(left * right)
             if metric == "cosine":
                 own, other = queries.squares[these[run]], documents.squares[those[run]]
-                # Squared, the cosines of whole numbers are equal as floats if they are as fractions.
+                # Squared, whole numbers' cosines are equal as floats if they are as fractions.
                 cosine = (found.square() / other / own).nan_to_num_(0).sqrt_().copysign_(found)
                 left.div_(own.sqrt()[:, None]).sub_(right.div_(other.sqrt()[:, None]))
                 gap = _sum(left.square_()) / 2

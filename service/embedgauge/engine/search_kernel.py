@@ -18,12 +18,14 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from embedgauge.batch.search import NONE
 from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
 from embedgauge.engine.devices import address, upload
 from embedgauge.engine.search import (
     GRADE_SHIFT,
     NEAR,
     PARALLEL,
+    Metric,
     Piece,
     Points,
     Ranker,
@@ -31,7 +33,6 @@ from embedgauge.engine.search import (
     Screen,
 )
 from embedgauge.engine.threads import available_threads, run_threads
-from embedgauge.scores.table import Metric
 
 _FEATURES = llvm.get_host_cpu_features()
 HAS_VNNI = bool(_FEATURES.get("avx512vnni" if VECTOR_BITS == 512 else "avxvnni"))
@@ -56,6 +57,9 @@ def screen_bits(dimensions: int) -> int:
 
 class CompiledRanker(Ranker):
     """Its lists are heaps, with the worst entry first."""
+
+    # The longer a piece, the fewer documents get an exact value only to be displaced later.
+    piece_values = 1 << 25
 
     def _round(
         self, vectors: Tensor, rows: Tensor, scales: Tensor, weights: Tensor, centre: Tensor
@@ -103,7 +107,7 @@ class CompiledRanker(Ranker):
             columns |= {"query_groups": batch.query_groups, "groups": batch.corpus_groups}
         arrays |= {name: upload(column, self._device) for name, column in columns.items()}
         distinct, depth = len(edges) - 1, self._values.shape[1]
-        room = min(3 * depth + 32, distinct) + _TILE_DOCUMENTS
+        room = min((12 if bits == 8 else 3) * depth + 32, distinct) + _TILE_DOCUMENTS + 1
         _search_kernel(self._metric, bits, "groups" in arrays).run(
             arrays,
             batch.rows,
@@ -121,7 +125,9 @@ def _packed(side: str, screen: Screen, words: Tensor, width: int) -> dict[str, T
     shape = -(-count // width), size, width
     # numpy's memory has huge pages, but does not begin on a cache line.
     memory = np.zeros(math.prod(shape) + 16, np.int32)
-    panels = torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]).view(shape)
+    panels = torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]).view(
+        shape
+    )
     panels[:whole] = words[: whole * width].view(whole, width, size).mT
     panels[whole:, :, : count - whole * width] = words[whole * width :].T
     terms = screen._replace(shift=screen.shift + screen.slack)._asdict()
@@ -227,7 +233,7 @@ class _Kernel(Program):
         ]
 
     def exact_sum(self, factors: Callable[[Any, int], tuple[Any, Any]], bound: Any = None) -> Any:
-        """Of products. Totals that start large stay on one grid, and what it drops adds up apart."""
+        """Of products. A total that starts large stays on one grid; what it drops adds up apart."""
 
         def plain(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
             return [self.intrinsic("fmuladd", *factors(index, lanes), totals[0])]
@@ -362,7 +368,7 @@ class _SearchKernel(_Kernel):
         with self.loop(self.first, self.last) as query:
             self._put("counts", query, INDEX(0))
             self._put("bars", query, self._list_bar(query))
-        full = self.sub(self._room, INDEX(_TILE_DOCUMENTS))
+        full = self.sub(self._room, INDEX(_TILE_DOCUMENTS + 1))
         crowded = self.sub(full, self.lshr(full, INDEX(2)))
         with (
             self.loop(INDEX(0), self._distinct, _TILE_DOCUMENTS) as left,
@@ -517,19 +523,25 @@ class _SearchKernel(_Kernel):
     def _decide(self, query: Any) -> None:
         """Offers all that wait: first those sure to pass the bar, which may spare the others."""
         (lowers, uppers, runs), bar = self._waiting(query), self._own("bars", query)
-        last = self.sub(self._own("counts", query, INDEX), INDEX(1))
+        count, fetched = self._own("counts", query, INDEX), self.variable(INDEX(NONE))
+        # Each is offered while the next is fetched, so a turn takes one step more than there are.
         with (
             self.loop(INDEX(0), INDEX(2)) as turn,
-            self.loop(INDEX(0), self._own("counts", query, INDEX)) as place,
+            self.loop(INDEX(0), self.add(count, INDEX(1))) as place,
         ):
+            ended = self.icmp_signed("==", place, count)
             sure = self.fcmp_ordered(">", self.read(lowers, place, _DOUBLE), bar)
             due = self.icmp_signed("!=", self.zext(sure, INDEX), turn)
             passes = self.fcmp_ordered(
                 ">", self.read(uppers, place, _DOUBLE), self._list_bar(query)
             )
-            with self.if_then(self.and_(due, passes)):
-                self._prefetch(self.read(runs, self._least(self.add(place, INDEX(1)), last), INDEX))
-                self._offer(query, self.read(runs, place, INDEX))
+            with self.if_then(self.select(ended, ended, self.and_(due, passes))):
+                ready = self.load(fetched)
+                self.store(self.select(ended, INDEX(NONE), self.read(runs, place, INDEX)), fetched)
+                with self.if_then(self.not_(ended)):
+                    self._prefetch(self.load(fetched))
+                with self.if_then(self.icmp_signed("!=", ready, INDEX(NONE))):
+                    self._offer(query, ready)
         self._put("counts", query, INDEX(0))
         self._put("bars", query, self.scalar("maxnum", bar, self._list_bar(query)))
 
@@ -539,7 +551,10 @@ class _SearchKernel(_Kernel):
         with self.loop(INDEX(0), self.dimensions, 16) as index:
             place = self.place(vector, index, _FLOAT)
             signature = ir.FunctionType(ir.VoidType(), [POINTER, _WORD, _WORD, _WORD])
-            self.call(ir.Function(self.module, signature, "llvm.prefetch.p0"), [place, _WORD(0), _WORD(3), _WORD(1)])
+            self.call(
+                ir.Function(self.module, signature, "llvm.prefetch.p0"),
+                [place, _WORD(0), _WORD(3), _WORD(1)],
+            )
 
     def _list_bar(self, query: Any) -> Any:
         """What a value must pass to enter the list. A tie displaces only a relevant document."""

@@ -6,8 +6,9 @@ import numpy as np
 
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch
-from embedgauge.errors import NoBaselineError, TooLargeError
+from embedgauge.errors import TooLargeError
 from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.scoring import find_baseline
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
 from embedgauge.scores.search_losses import LOSSES
@@ -27,9 +28,7 @@ def score_search(batch: SearchBatch, options: Options, context: JobContext) -> S
     started = time.perf_counter()
     names = search_score_names(batch, options)
     check_search_limits(batch, names, options, context.limits)
-    baseline = context.find_baseline(options.encoder, options.dataset)
-    if baseline is None and options.require_baseline:
-        raise NoBaselineError("the encoder has no baseline for this dataset; set one")
+    baseline = find_baseline(options, context)
     reported = (REPORTED.name,) if options.explain or baseline else ()
     request = Request(
         tuple(dict.fromkeys(names + reported)), options.params, anchors=options.anchors

@@ -1,8 +1,10 @@
 """Measuring a search batch: one pass over the corpus, then each score from the queries' lists."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,20 @@ from embedgauge.batch.labels import Labels, shorten
 from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.compute import CPU, Compute
 from embedgauge.engine.copies import Draws, find_draws
-from embedgauge.engine.devices import exact_products
+from embedgauge.engine.devices import working_on
 from embedgauge.engine.order import Floats, Integers
 from embedgauge.engine.ranks import Ranks
-from embedgauge.engine.search import Ranking, pieces, start_ranker
-from embedgauge.errors import TooLargeError, quote
-from embedgauge.scores.measurement import Estimate, Measurement, Request
-from embedgauge.scores.search_losses import LOSSES, Losses
+from embedgauge.engine.search import Ranker, Ranking, pieces, start_ranker
+from embedgauge.errors import quote
+from embedgauge.scores.diagnosis import COLLAPSED_SHARE, COLLAPSED_SPREAD
+from embedgauge.scores.measurement import (
+    Estimate,
+    Measurement,
+    Request,
+    draw_anchors,
+    variance_of_mean,
+)
+from embedgauge.scores.search_losses import LOSSES, PAPER_LOSS, Losses
 from embedgauge.scores.table import Needs, Params, Score, find_score
 
 # A query's report goes by this score, and lists as many documents as the score sees.
@@ -29,8 +38,8 @@ REPORTED = find_score("ndcg@10")
 # Every share prepares the whole corpus, which costs as much as searching for this many queries.
 _QUERIES_WORTH_A_SHARE = 256
 _SAMPLE = 512
-_COLLAPSED_SHARE = 0.9
-_COLLAPSED_SPREAD = 5e-5
+# Fewer may be one input sent again.
+_FEWEST_COLLAPSED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +75,7 @@ def measure_search(
     searched = np.flatnonzero((batch.positives > 0) | every_query)
     if not scores:
         return SearchMeasurement(estimates, {})
-    searched = searched[_draw_anchors(len(searched), request.anchors)]
+    searched = searched[draw_anchors(len(searched), request.anchors)]
     part = batch if len(searched) == batch.rows else batch.take(searched)
     part = replace(
         part, query_ids=None, corpus_ids=None, results=part.results if every_query else None
@@ -82,7 +91,7 @@ def measure_search(
     lists = [each.ranking for each in passes if each.ranking]
     ranking = Ranking.join(lists) if lists else None
 
-    draws = _find_draws(batch, compute)
+    draws = request.draws or _find_draws(batch, compute)
     cutoffs = [score.cutoff or 0 for score in scores if Needs.RESULTS not in score.needs]
     ranks = ranking and _ranks(part, ranking, max(cutoffs, default=1))
     for score in scores:
@@ -162,39 +171,32 @@ def _search_share(
 ) -> _Pass:
     if count > 1:
         batch = batch.take(np.array_split(np.arange(batch.rows), count)[index])
-    device = torch.device(compute.device)
     depth = min(max(score.cutoff or 0 for score in scores), batch.documents)
     # Between unit vectors, all three give one order.
     metric = "cosine" if params.normalize else params.metric
     spaced = np.unique(np.linspace(0, batch.documents - 1, _SAMPLE).astype(np.int64))
     sample, zero_rows = [], []
 
-    def report(turn: int, fraction: float) -> None:
-        if compute.progress:
-            done = (turn + fraction) / len(readers) * (piece.stop - piece.start)
-            compute.progress((piece.start + done) / batch.documents)
-
-    try:
-        with exact_products(device):
-            ranker = start_ranker(batch, metric, depth, device) if depth else None
-            names = [score.name for score in scores if score.name in LOSSES]
-            losses = Losses(batch, names, params, device) if names else None
-            readers = [reader for reader in (ranker, losses) if reader]
-            for piece in pieces(batch, device):
-                for turn, reader in enumerate(readers):
-                    reader.visit(piece, partial(report, turn))
-                report(len(readers), 0)
-                here = spaced[(spaced >= piece.start) & (spaced < piece.stop)]
-                sample.append(piece.array[here - piece.start])
-                zero_rows.append(piece.start + _zero_rows(piece.array))
-            return _Pass(
-                ranker.finish() if ranker else None,
-                losses.finish() if losses else {},
-                np.concatenate(sample),
-                np.concatenate(zero_rows),
-            )
-    except torch.OutOfMemoryError:
-        raise TooLargeError(f"the batch does not fit in the memory of {device}") from None
+    with working_on(compute.device) as device:
+        ranker = start_ranker(batch, metric, depth, device) if depth else None
+        names = [score.name for score in scores if score.name in LOSSES]
+        losses = Losses(batch, names, params, device) if names else None
+        readers: list[Ranker | Losses] = [each for each in (ranker, losses) if each]
+        for piece in pieces(batch, device, min(reader.piece_values for reader in readers)):
+            edges = np.linspace(piece.start, piece.stop, len(readers) + 1) / batch.documents
+            for reader, span in zip(readers, pairwise(edges.tolist()), strict=True):
+                progress = compute.part(*span).progress or (lambda _: None)
+                reader.visit(piece, progress)
+                progress(1)
+            here = spaced[(spaced >= piece.start) & (spaced < piece.stop)]
+            sample.append(piece.array[here - piece.start])
+            zero_rows.append(piece.start + _zero_rows(piece.array))
+        return _Pass(
+            ranker.finish() if ranker else None,
+            losses.finish() if losses else {},
+            np.concatenate(sample),
+            np.concatenate(zero_rows),
+        )
 
 
 def _ranks(batch: SearchBatch, ranking: Ranking, cutoff: int) -> Ranks:
@@ -251,17 +253,17 @@ def _estimate(score: Score, terms: Floats, weights: Floats, draws: Draws) -> Est
     counted = np.flatnonzero(~np.isnan(terms))
     if not len(counted):
         return Estimate(None, reason="no query has the documents that it needs in the corpus")
-    values, shares = terms[counted], weights[counted] / weights[counted].sum()
-    mean = float((values * weights[counted]).sum() / weights[counted].sum())
-    by_draw = np.bincount(draws.codes[counted], shares * (values - mean))
-    count = len(np.unique(draws.codes[counted]))
-    error = float(np.sqrt((by_draw**2).sum() * count / (count - 1))) if count > 1 else None
-    total = mean * weights[counted].sum() if score.name == "supervised_vpcl_paper_loss" else None
-    return Estimate(mean, len(counted), error, total, terms=terms[:, None])
-
-
-def _draw_anchors(rows: int, anchors: int | None) -> Integers:
-    return np.sort(np.random.default_rng(0).permutation(rows)[:anchors])
+    values, weights = terms[counted], weights[counted]
+    total = math.fsum((values * weights).tolist())
+    mean = total / float(weights.sum())
+    variance = variance_of_mean(weights / weights.sum() * (values - mean), draws.codes[counted])
+    return Estimate(
+        mean,
+        len(counted),
+        None if variance is None else math.sqrt(variance),
+        total if score.name == PAPER_LOSS else None,
+        terms=terms[:, None],
+    )
 
 
 def _find_draws(batch: SearchBatch, compute: Compute) -> Draws:
@@ -306,8 +308,8 @@ def _warnings(batch: SearchBatch, seen: _Pass, draws: Draws) -> dict[str, str]:
 
 def _is_collapsed(vectors: NDArray[np.float32]) -> bool:
     centre = np.sort(vectors, axis=0)[len(vectors) // 2].astype(np.float64)
-    near = np.linalg.norm(vectors - centre, axis=1) <= _COLLAPSED_SPREAD * np.linalg.norm(centre)
-    return len(vectors) > 1 and bool(near.mean() >= _COLLAPSED_SHARE)
+    near = np.linalg.norm(vectors - centre, axis=1) <= COLLAPSED_SPREAD * np.linalg.norm(centre)
+    return len(vectors) >= _FEWEST_COLLAPSED and bool(near.mean() >= COLLAPSED_SHARE)
 
 
 def _zero_rows(vectors: NDArray[np.float32]) -> Integers:

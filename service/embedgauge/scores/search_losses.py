@@ -13,15 +13,17 @@ from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats
 from embedgauge.engine.search import Piece
-from embedgauge.scores.losses import GAIN_PARAMS
+from embedgauge.scores.losses import GAIN_PARAMS, hinge
 from embedgauge.scores.table import Params
 
 _TRIPLETS = ("batch_hard_triplet_loss", "negative_only_triplet_loss")
-_PAPER, _GAIN = "supervised_vpcl_paper_loss", "supervised_vpcl_gain"
-LOSSES = (*_TRIPLETS, "supervised_vpcl_loss", _PAPER, _GAIN)
+PAPER_LOSS, _GAIN = "supervised_vpcl_paper_loss", "supervised_vpcl_gain"
+LOSSES = (*_TRIPLETS, "supervised_vpcl_loss", PAPER_LOSS, _GAIN)
 
 
 class Losses:
+    piece_values = 1 << 22
+
     def __init__(self, batch: SearchBatch, names: list[str], params: Params, device: torch.device):
         self._names, self._params, self._queries = names, params, upload(batch.queries, device)
         zeros = torch.zeros(batch.rows, dtype=torch.float64, device=device)
@@ -40,7 +42,7 @@ class Losses:
     def visit(self, piece: Piece, progress: Callable[[float], None]) -> None:
         documents = _scaled(piece.vectors, self._params.normalize)
         lengths = _lengths(documents)
-        # No distance sees the centre, and no softmax does but through the queries' products with it.
+        # Centring keeps the distances of vectors with a large offset from cancelling.
         centre = documents[:63].median(dim=0).values
         squares = documents.sub_(centre).square().sum(dim=1)
         for rows, grades in piece.tiles():
@@ -64,7 +66,7 @@ class Losses:
                 if params.similarity == "cosine":
                     logits.div_(_lengths(queries)[:, None]).div_(lengths)
                 total[rows] += logits.where(positive, 0).sum(dim=1)
-                logits.masked_fill_(~negative if name == _PAPER else grades == NONE, -math.inf)
+                logits.masked_fill_(~negative if name == PAPER_LOSS else grades == NONE, -math.inf)
                 peak[rows] = peak[rows].maximum(logits.amax(dim=1))
                 denominator[rows] = denominator[rows].logaddexp(logits.logsumexp(dim=1))
             progress(rows.stop / len(self._queries))
@@ -81,16 +83,15 @@ class Losses:
     def _triplet(self, name: str) -> tuple[Tensor, Tensor]:
         counts = self._negatives.clamp(max=self._nearest.shape[1])
         farthest = self._farthest if name == _TRIPLETS[0] else 0
-        excess = farthest - self._nearest + self._params.margin
-        zero = excess.new_zeros(())
-        hinges = excess.logaddexp(zero) if self._params.margin_type == "soft" else excess.relu()
-        return hinges.sum(dim=1) / counts, counts
+        excess = (farthest - self._nearest + self._params.margin).numpy(force=True)
+        # A missing negative is infinitely far, and adds 0.
+        return counts.new_tensor(hinge(excess, self._params).sum(axis=1)) / counts, counts
 
     def _contrastive(self, name: str) -> tuple[Tensor, Tensor]:
         params = GAIN_PARAMS if name == _GAIN else self._params
         total, peak, denominator = self._softmaxes[name]
         scale, mean = params.temperature / params.base_temperature, total / self._positives
-        if name == _PAPER:
+        if name == PAPER_LOSS:
             return scale * (denominator - mean), self._positives * self._negatives.sign()
         denominator = denominator.logaddexp(peak + peak.new_tensor(params.eps).log())
         losses = scale * (denominator - mean).clamp_(min=0)
