@@ -22,8 +22,9 @@ from embedgauge.batch import Batch, make_batch
 from embedgauge.batch.search import SearchBatch, make_search_batch
 from embedgauge.engine.compute import CPU
 from embedgauge.engine.copies import find_draws
-from embedgauge.gate.search import compare_search
-from embedgauge.scores.measurement import Request
+from embedgauge.gate.interval import Change, interval
+from embedgauge.gate.search import at_stake, compare_search
+from embedgauge.scores.measurement import Estimate, Request
 from embedgauge.scores.search import measure_search
 from embedgauge.verdict.search import SCORE, Scored, weigh
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY
@@ -46,7 +47,7 @@ POOL = 30_000
 
 def floor(wanted: float, trials: int) -> float:
     """Three standard errors of the simulation itself below what is wanted."""
-    return round(wanted - 3 * (wanted * (1 - wanted) / trials) ** 0.5, 3)
+    return round(wanted - 3 * (wanted * (1 - wanted) / trials) ** 0.5, 4)
 
 
 def simulate(trials: int) -> int:
@@ -74,23 +75,14 @@ def simulate_search(trials: int) -> int:
     """Samples of queries from a pool, whose own change is the truth."""
     pool, random = search_sample(POOL, 0), np.random.default_rng(0)
     healthy = scored(pool)
-    table = Table(
-        f"Coverage of {trials} 95% intervals of {SCORE}, which is {healthy.terms.mean():.2f}"
-    )
-    options = CompareOptions(scores=(SCORE,))
+    table = Table(f"% of {trials} intervals that cover; {SCORE} is {healthy.terms.mean():.2f}")
     for change in ("noise", "warp", "rare"):
-        candidate = pool.with_vectors(changed(pool.queries, change, random))
-        truth = scored(candidate).terms.mean() - healthy.terms.mean()
-        for queries in (10, 30, 100, 400):
-            samples = (random.choice(POOL, queries, replace=False) for _ in range(trials))
-            found = [
-                compare_search(pool.take(rows), candidate.take(rows), options, CPU).scores[SCORE]
-                for rows in samples
-            ]
-            covered = float(np.mean([each.low <= truth <= each.high for each in found]))
-            table.add(f"{change}, {queries} queries", covered, at_least=0.93)
+        candidate = scored(pool.with_vectors(changed(pool.queries, change, random)))
+        for queries in (10, 30, 100, 400, 2000):
+            share = covered(healthy.terms, candidate.terms, queries, trials)
+            table.add(f"{change}, {queries} queries", 100 * share, at_least=93)
 
-    verdicts = Table(f"Share of {20 * trials} verdicts that are degraded, against 1,000 queries")
+    verdicts = Table("% of verdicts that are degraded, against 1,000 queries")
     same_quality = scored(pool.with_vectors(pool.queries + 0.005 * random.normal(size=(POOL, 32))))
     encoders = {"healthy": same_quality}
     for share in (0.05, 0.1, 0.3):
@@ -101,10 +93,26 @@ def simulate_search(trials: int) -> int:
     for (name, encoder), paired, queries in product(
         encoders.items(), (True, False), (64, 256, 1000)
     ):
-        share = degraded(healthy, encoder, queries, paired, 20 * trials)
-        limit = {"at_most": 1 - floor(0.999, 20 * trials)} if name == "healthy" else {}
-        verdicts.add(f"{name}, {queries} {'same' if paired else 'other'} queries", share, **limit)
+        # Rare false alarms take more trials to count.
+        count = 5 * trials if name == "healthy" else trials // 5
+        share = degraded(healthy, encoder, queries, paired, count)
+        most = 100 * (1 - floor(0.999, count)) if name == "healthy" else None
+        kind = "same" if paired else "other"
+        verdicts.add(f"{name}, {queries} {kind} queries, of {count}", 100 * share, at_most=most)
     return table.exit_status or verdicts.exit_status
+
+
+def covered(current: np.ndarray, candidate: np.ndarray, queries: int, trials: int) -> float:
+    random, truth, count = np.random.default_rng(queries), np.mean(candidate - current), 0
+    for _ in range(trials):
+        rows = random.integers(len(current), size=queries)
+        sides = [
+            Estimate(side[rows].mean(), terms=side[rows, None]) for side in (current, candidate)
+        ]
+        change = Change.between(*sides, np.arange(queries))
+        found = interval(change, 0.95, at_stake(SCORE, change, *sides))
+        count += found.low <= truth <= found.high
+    return count / trials
 
 
 def degraded(healthy: Scored, encoder: Scored, queries: int, paired: bool, trials: int) -> float:
@@ -212,5 +220,5 @@ if __name__ == "__main__":
         gate = partial(gate_searches, qrels=arguments.qrels) if arguments.qrels else gate_files
         sys.exit(gate(files[0], files[1:]))
     if arguments.search:
-        sys.exit(simulate_search(arguments.trials or 400))
+        sys.exit(simulate_search(arguments.trials or 2000))
     sys.exit(cost() if arguments.cost else simulate(arguments.trials or 100))

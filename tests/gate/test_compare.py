@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import embedgauge
+from embedgauge.batch import make_batch
+from embedgauge.engine.compute import CPU, Compute
 from embedgauge.errors import InvalidInputError
-from embedgauge.gate.gate import decide
+from embedgauge.gate.gate import compare_batches, decide
 from embedgauge.gate.interval import random_splits, student_quantile
 from embedgauge.wire.comparison import Compatibility, Gate, ScoreChange
-from tests.support.coverage import Case, coverage, sample, unit
+from embedgauge.wire.options import CompareOptions
+from tests.support.coverage import Case, batches, coverage, sample, unit
 
 CURRENT, NOISY, LABELS = sample(Case(600, 10, "noise"), 0)
 RANDOM = np.random.default_rng(0).normal(size=CURRENT.shape)
@@ -193,3 +198,85 @@ def test_the_interval_covers_where_one_over_independent_anchors_does_not():
     gate, naive, _ = coverage(Case(200, 5, "warp"), 30, (name,))[name]
     assert gate >= 0.9
     assert naive <= 0.8
+
+
+def gate(current, candidate, compute=CPU, **options):
+    return compare_batches(
+        current, candidate, CompareOptions(scores=["map_at_r"], **options), compute
+    )
+
+
+@pytest.mark.parametrize("repeats", ["copies", "groups"])
+def test_the_interval_counts_a_draw_once(repeats):
+    found = coverage(Case(60, 4, "warp", repeats), 20, ("silhouette",))["silhouette"]
+    assert found.gate >= 0.85
+    assert found.naive <= 0.6
+    assert found.width < 1.5
+
+
+def test_copies_of_a_handful_of_rows_are_no_reason_to_pass():
+    repeated = np.tile(CURRENT[:24], (10, 1))
+    found = compare(repeated, repeated, np.tile(LABELS[:24], 10))
+    assert (found.outcome, codes(found)) == ("inconclusive", ["repeated_rows"])
+    assert "24 independent rows" in found.summary
+
+
+def test_one_group_that_holds_nearly_all_rows_leaves_a_wide_interval():
+    groups = np.minimum(np.arange(600), 40)
+    alone, grouped = (
+        gate(make_batch(CURRENT, LABELS, groups=each), make_batch(NOISY)).scores["map_at_r"]
+        for each in (None, groups)
+    )
+    assert grouped.high - grouped.low > 10 * (alone.high - alone.low)
+
+
+def test_rows_without_a_label_are_left_out_with_one_warning():
+    labels = [None if row % 3 == 0 else label for row, label in enumerate(LABELS.tolist())]
+    kept = np.arange(600) % 3 > 0
+    found, alone = (
+        compare(RUINED, labels=labels),
+        compare(RUINED[kept], CURRENT[kept], LABELS[kept]),
+    )
+    assert codes(found) == ["unlabelled_rows"]
+    assert found.scores["map_at_r"].difference == pytest.approx(alone.scores["map_at_r"].difference)
+    assert sum(worse.rows for worse in found.worse_classes) == 400
+    by_length = compare(CURRENT * (1 + ~kept[:, None]), labels=labels, gate_score="mean_norm")
+    assert {row.label for row in by_length.worse_rows} == {None}
+
+
+def test_long_labels_and_ids_are_cut():
+    padding = "x" * 10_000
+    found = compare(
+        RUINED,
+        labels=[f"{padding}{label}" for label in LABELS],
+        ids=[f"{padding}{row}" for row in range(600)],
+    )
+    assert len(found.model_dump_json()) < 50_000
+    assert len({row.id for row in found.worse_rows}) == 50
+
+
+def test_what_reading_noticed_is_told_for_each_side():
+    current, candidate = (
+        replace(make_batch(CURRENT, LABELS), warnings={"odd": text}) for text in ("a", "b")
+    )
+    told = {each.code: each.message for each in gate(current, candidate).warnings}
+    assert told == {"odd": "Candidate: b", "current_odd": "Current: a"}
+
+
+def test_anchors_are_the_same_on_both_sides_and_the_interval_covers_their_draw():
+    current, candidate = batches(Case(3000, 20, "warp"), 0)
+    whole, sampled = (gate(current, candidate, anchors=n).scores["map_at_r"] for n in (None, 150))
+    assert sampled.anchors == 150
+    assert sampled.low < whole.difference < sampled.high
+    assert 2 < sampled.standard_error / whole.standard_error < 20**0.5 * 1.2
+    same = gate(current, current, anchors=150)
+    assert (same.outcome, same.index_compatible) == ("pass", True)
+    assert same.scores["map_at_r"].low == same.scores["map_at_r"].high == 0
+
+
+def test_progress_goes_from_0_to_1_once():
+    seen = []
+    gate(*batches(Case(1000, 10, "noise"), 0), Compute(progress=seen.append))
+    assert np.diff([0, *seen]).min() > -1e-9
+    assert np.diff([0, *seen]).max() < 0.1
+    assert seen[-1] == 1

@@ -132,3 +132,9 @@ def test_near_copies_are_told_from_the_tight_identities_around_them():
     vectors, labels = clusters(1200, 300, scatter=0.15)
     copies, source = repeat(vectors, 0.01)
     assert same_sets(draws_of(copies, labels[source]).codes, source)
+
+
+def test_near_is_relative_to_each_rows_own_length():
+    vectors = clusters(200, 5)[0] * np.random.default_rng(3).lognormal(0, 0.8, (200, 1))
+    copies, source = repeat(vectors, 0.01)
+    assert same_sets(draws_of(copies).codes, source)

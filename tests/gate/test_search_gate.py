@@ -90,7 +90,7 @@ def test_queries_pair_by_id():
 def test_sides_that_cannot_be_paired_are_refused():
     with pytest.raises(InvalidInputError, match="judgements differ"):
         gate(replace(search_sample(400, 1), query_ids=SEARCH.query_ids))
-    with pytest.raises(InvalidInputError, match="has 50 rows"):
+    with pytest.raises(InvalidInputError, match="has 50 queries"):
         gate(replace(SEARCH.take(np.arange(50)), query_ids=None))
 
 

@@ -36,7 +36,7 @@ _MOST_REPEATS = 10
 
 _AXES = 16
 # Of a cell, in radii. Wide cells split few copies; narrow ones thin out crowded classes.
-_CELL_WIDTHS = (5, 2, 3.5, 1.25)
+_CELL_WIDTHS = (8, 3, 12, 1.5, 5)
 _MOST_ROUNDS = 32
 _HOST = torch.device("cpu")
 
@@ -117,7 +117,7 @@ def _codes(original: Integers, batch: Batch) -> Integers:
         first = np.unique(batch.groups.codes, return_index=True)[1]
         roots = first[batch.groups.codes]
     roots = _join(roots, each, original)
-    return (np.cumsum(roots == each) - 1)[roots]
+    return np.take(np.cumsum(roots == each) - 1, roots)
 
 
 def _labelled_originals(
@@ -150,14 +150,13 @@ def _near_copies(rows: Matrix, unequal: Integers) -> Integers | None:
         return None
     sketch = (upload(rows, _HOST) @ _directions(rows.shape[1])).numpy()[unequal]
     # Neighbours in the order of the hashes are random pairs.
-    sample = sketch[:65].astype(np.float64)
-    lengths, steps = np.sort(_sizes(sample)), np.sort(_sizes(sample[1:] - sample[:-1]))
+    steps = np.sort(_sizes(np.diff(sketch[:65].astype(np.float64), axis=0)))
     widest = _NEAR_BY_SPREAD * steps[len(steps) * 3 // 4]
-    radius = min(widest, _NEAR_BY_LENGTH * lengths[len(lengths) // 2])
-    if not 0 < radius < np.inf:
+    if not 0 < widest < np.inf:
         return None
+    # In units of each row's own radius, near-copies are about as close whatever their length.
+    sketch /= _radii(sketch, widest).astype(np.float32).clip(1e-37)[:, None]
     sketch -= sketch[0]
-    sketch /= np.float32(radius)
 
     roots, found, idle = np.arange(count), False, 0
     for attempt in range(_MOST_ROUNDS):
@@ -191,7 +190,7 @@ def _candidates(sketch: Matrix, attempt: int) -> tuple[Integers, Integers]:
     these, those = these[together], those[together]
     near = np.zeros(len(these), bool)
     for chunk in _chunks(len(these), _AXES):
-        # The sketch's distances are good to a fifth, and rows' lengths differ.
+        # The sketch's distances and lengths are each good to a fifth.
         near[chunk] = _sizes(sketch[these[chunk]] - sketch[those[chunk]]) < 2
     return these[near], those[near]
 
@@ -233,7 +232,7 @@ def _chunks(rows: int, width: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _radii(rows: NDArray[np.float64], widest: float) -> NDArray[np.float64]:
+def _radii(rows: NDArray[np.floating], widest: float) -> NDArray[np.float64]:
     return np.minimum(_NEAR_BY_LENGTH * _sizes(rows), widest)
 
 
@@ -251,4 +250,4 @@ def _directions(width: int) -> torch.Tensor:
 @lru_cache(maxsize=_MOST_ROUNDS)
 def _grid(attempt: int) -> tuple[Matrix, NDArray[np.float64]]:
     random = np.random.default_rng(attempt)
-    return random.random(_AXES, np.float32), 2.0 * random.integers(1 << 30, size=_AXES)
+    return random.random(_AXES, np.float32), 2 * random.integers(1 << 30, size=_AXES).astype(float)

@@ -131,7 +131,7 @@ def compare_batches(
     names = tuple(dict.fromkeys((options.gate_score, *panel)))
     # Rows that only the candidate makes alike are its fault, and no reason for a wider interval.
     draws = find_draws(current, compute)
-    request = Request(names, options.params, anchors=options.anchors)
+    request = Request(names, options.params, anchors=options.anchors, draws=draws)
     parts = _Parts(pair, draws, options.anchors)
     passes = Passes(compute, 3 + parts.work)
 
@@ -175,7 +175,7 @@ class _Parts:
 
     def __init__(self, pair: Pair, draws: Draws, anchors: int | None) -> None:
         self._pair, self._codes = pair, draws.codes
-        rows = pair.current.rows
+        rows = _labelled_rows(pair.current)
         self._splits = list(random_splits(draws.codes)) if draws.count >= FEWEST_DRAWS else []
         count = len(self._splits[0]) if self._splits else 1
         # The shares of the rows that are anchors, in the batch and in its parts.
@@ -195,7 +195,7 @@ class _Parts:
         request = replace(request, names=tuple(wholes))
         splits = [[self._score(part, request, passes) for part in split] for split in self._splits]
         labels, changed = self._pair.current.labels, not self._pair.same_geometry()
-        class_size = (len(self._codes) - labels.missing) / len(labels.classes) if labels else 1
+        class_size = _labelled_rows(self._pair.current) / len(labels.classes) if labels else 1
         intervals = {}
         for name, whole in wholes.items():
             score = find_score(name)
@@ -212,13 +212,18 @@ class _Parts:
 
     def _score(self, rows: Integers, request: Request, passes: Passes) -> Changes:
         part = self._pair.take(rows)
-        anchors = math.ceil(self._share * len(rows)) if self._share < 1 else None
-        request = replace(request, anchors=anchors)
+        anchors = math.ceil(self._share * _labelled_rows(part.current)) if self._share < 1 else None
+        request = replace(request, anchors=anchors, draws=Draws.independent(len(rows)))
         before, after = (
             measure(batch, request, passes.next(self._part_work))
             for batch in (part.current, part.candidate)
         )
         return find_changes(request.names, before, after, self._codes[rows])
+
+
+def _labelled_rows(batch: Batch) -> int:
+    """Or all rows, where none has a label. Anchors are drawn from these."""
+    return batch.rows - (batch.labels.missing if batch.labels else 0)
 
 
 def conclude(

@@ -42,6 +42,8 @@ class Change:
     codes: Integers
     # Each of those rows' own change, where the score is a mean over anchors.
     by_row: Floats | None
+    # Whether it is no such mean, and yet was estimated from a draw of anchors.
+    sampled: bool = False
 
     @classmethod
     def between(cls, current: Estimate, candidate: Estimate, codes: Integers) -> "Change | None":
@@ -53,7 +55,9 @@ class Change:
             scored = ~np.isnan(by_row)
             by_row, codes = by_row[scored], codes[scored]
         level = max(abs(current.value), abs(candidate.value))
-        return cls(candidate.value - current.value, level, codes, by_row) if len(codes) else None
+        sampled = by_row is None and current.standard_error is not None
+        difference = candidate.value - current.value
+        return cls(difference, level, codes, by_row, sampled) if len(codes) else None
 
     @property
     def rows(self) -> int:
@@ -161,8 +165,10 @@ def variance_from_parts(
     if variance == 0 or freedom < _DEGREES_OF_FREEDOM / 2:
         # The parts were too small, or too easy, to show much.
         variance, freedom = max(variance, _PAIR_DEPENDENCE * own), _DEGREES_OF_FREEDOM // 2
-    if whole.by_row is None or variance <= own:
-        return max(variance, own), freedom
+    if whole.by_row is None:
+        return variance / thinning if whole.sampled else variance, freedom
+    if variance <= own:
+        return own, freedom
     # The share of the variance that rows cause in each other's terms.
     shared = 1 - own / variance
     if score.by_extremes:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgauge.batch import Batch
 from embedgauge.batch.search import SearchBatch
 from embedgauge.engine.compute import Compute
 from embedgauge.errors import InvalidInputError, quote
 from embedgauge.gate.gate import Passes, Side, conclude, find_changes
 from embedgauge.gate.interval import FEWEST_DRAWS, Change, interval, largest_change
-from embedgauge.gate.pairing import pair_rows
-from embedgauge.scores.measurement import Request
+from embedgauge.gate.pairing import match_ids, unmatched
+from embedgauge.scores.measurement import Estimate, Request
 from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
 from embedgauge.scores.table import find_score, search_panel
 from embedgauge.wire.comparison import Comparison, Compatibility
@@ -47,12 +46,11 @@ def compare_search(
 
     codes = before.draws.codes if before.draws else np.arange(current.rows)
     changes = find_changes(names, before, after, codes)
-    changed = not _rank_alike(before, after)
-    intervals = {
-        name: interval(change, options.confidence, changed * _unseen(name, change, before, after))
-        for name, change in changes.items()
-        if change and change.draws >= FEWEST_DRAWS
-    }
+    alike, intervals = _rank_alike(before, after), {}
+    for name, change in changes.items():
+        if change and change.draws >= FEWEST_DRAWS:
+            unseen = 0 if alike else at_stake(name, change, before.scores[name], after.scores[name])
+            intervals[name] = interval(change, options.confidence, unseen)
 
     own, crossed = before.scores[REPORTED.name].value, None
     if own is not None and candidate.dimensions == current.dimensions:
@@ -94,9 +92,17 @@ def _pair_queries(
     current: SearchBatch, candidate: SearchBatch
 ) -> tuple[SearchBatch, SearchBatch, list[Notice]]:
     """Lines the queries up: by id where both sides have ids, and else by position."""
-    pair = pair_rows(_numbered(current), _numbered(candidate))
-    current, candidate = _select(current, pair.current), _select(candidate, pair.candidate)
-    notices = list(pair.notices)
+    notices: list[Notice] = []
+    ids, others = current.query_ids, candidate.query_ids
+    if ids and others and ids != others:
+        rows, matches = match_ids(ids, others, "query_ids")
+        notices += unmatched(ids, others, "queries")
+        current, candidate = current.take(np.array(rows)), candidate.take(np.array(matches))
+    elif current.rows != candidate.rows:
+        raise InvalidInputError(
+            f"the candidate has {candidate.rows:,} queries but the current encoder has "
+            f"{current.rows:,}; give the same queries in the same order, or query_ids for both"
+        )
     if len(wrong := np.flatnonzero(current.positives != candidate.positives)):
         first = int(wrong[0])
         raise InvalidInputError(
@@ -115,16 +121,6 @@ def _pair_queries(
     return current, candidate, notices
 
 
-def _numbered(batch: SearchBatch) -> Batch:
-    """The queries as rows that `pair_rows` takes, each with its number in place of a vector."""
-    return Batch(np.arange(batch.rows, dtype=np.float32).reshape(-1, 1, 1), ids=batch.query_ids)
-
-
-def _select(batch: SearchBatch, numbered: Batch) -> SearchBatch:
-    rows = numbered.vectors.ravel().astype(np.int64)
-    return batch if np.array_equal(rows, np.arange(batch.rows)) else batch.take(rows)
-
-
 def _rank_alike(before: SearchMeasurement, after: SearchMeasurement) -> bool:
     """Whether the candidate is the current encoder, but for rounding, rotation or scale.
 
@@ -132,19 +128,18 @@ def _rank_alike(before: SearchMeasurement, after: SearchMeasurement) -> bool:
     """
     if before.ranking is None or after.ranking is None:
         return False
-    if before.ranking.values.shape != after.ranking.values.shape:
-        return False
     profiles = []
     for ranking in (before.ranking, after.ranking):
         values = ranking.values[np.isfinite(ranking.values)].astype(np.float64)
         profiles.append((values - values.mean()) / (values.std() or 1) if len(values) else values)
-    return profiles[0].shape == profiles[1].shape and np.allclose(*profiles, 0, _ROUNDING)
+    was, now = profiles
+    return was.shape == now.shape and np.allclose(was, now, 0, _ROUNDING)
 
 
-def _unseen(name: str, change: Change, *sides: SearchMeasurement) -> float:
+def at_stake(name: str, change: Change, *sides: Estimate) -> float:
     """What a query may lose or gain: all of a usual score, where a high one counts the more."""
     score, levels = find_score(name), []
-    for terms in (side.scores[name].terms for side in sides):
+    for terms in (side.terms for side in sides):
         if score.share and terms is not None and np.nansum(terms):
             levels.append(float(np.nansum(terms**2) / np.nansum(terms)))
     return max(levels, default=largest_change(score, change))

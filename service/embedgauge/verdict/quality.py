@@ -65,9 +65,6 @@ def detect_fall(case: Case) -> Finding:
     return (match if isinstance(match, Quality) else _weigh(case, match)).finding()
 
 
-describe = Evidence.describe
-
-
 def _usable_match(case: Case) -> Match | Quality:
     """Or else why quality cannot be judged."""
     baseline = case.baseline

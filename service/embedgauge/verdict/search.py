@@ -24,7 +24,7 @@ from embedgauge.scores.table import Metric
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.build import make_baseline
 from embedgauge.verdict.judge import judge
-from embedgauge.verdict.quality import Quality, describe
+from embedgauge.verdict.quality import WIDEST_BAND, Quality
 from embedgauge.verdict.sensitivity import ErrorRate, Sensitivity, critical_z
 from embedgauge.verdict.strata import Floats, Integers
 from embedgauge.wire.options import Options
@@ -33,7 +33,6 @@ from embedgauge.wire.verdict import BaselineInfo, Evidence, Verdict
 
 SCORE = "ndcg@10"
 
-WIDEST_BAND = 0.15
 _FEWEST_DRAWS = 20
 _FEW_DRAWS = 100
 # With fewer of its queries in the baseline, a fault in the others would go unseen.
@@ -171,10 +170,10 @@ def weigh(batch: Scored, baseline: Scored, sensitivity: Sensitivity) -> Quality:
         evidence = _paired(
             batch.terms[rows], baseline.terms[partners], batch.draws[rows], sensitivity
         )
-        judged, detail = len(rows), f"{describe(evidence)}, on the baseline's own queries"
+        judged, detail = len(rows), f"{evidence.describe()}, on the baseline's own queries"
     else:
         evidence = _unpaired(batch, baseline, sensitivity)
-        judged, detail = len(batch.keys), describe(evidence)
+        judged, detail = len(batch.keys), evidence.describe()
 
     fall, growth = evidence.expected - evidence.observed, batch.documents / baseline.documents
     worse = evidence.observed < evidence.low and fall > sensitivity.smallest_drop
