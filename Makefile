@@ -51,7 +51,7 @@ soak: $(VENV)/.dev
 # For a bare GPU host: uses the torch, numpy and pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
 	PYTHONPATH=service $(PYTHON) -c "from embedgauge.engine.devices import resolve_devices; print(*resolve_devices('cuda'))"
-	$(PYTHON) -m pytest -m gpu $(addprefix tests/scores/test_,accuracy.py row_sums.py sorting.py)
+	$(PYTHON) -m pytest -m gpu $(addprefix tests/scores/test_,accuracy.py backends.py)
 	PYTHONPATH=service $(PYTHON) -m benchmarks.gpu
 
 $(SCHEMAS): tests/deploy/package-lock.json

@@ -1,22 +1,11 @@
-"""MiniLM through the model repository, against sentence-transformers on the same threads.
-
-sentence-transformers needs an older `tokenizers` than embedgauge, so it runs in a process of its
-own, from the folder that `--peer` names: see docs/models.md.
-"""
+"""MiniLM through the model repository, against sentence-transformers on the same threads."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from sentence_transformers import SentenceTransformer
 
 import embedgauge
 from benchmarks.timing import Table, ratio, seconds
@@ -39,44 +28,10 @@ RANKINGS = (
     "triplet_accuracy",
 )
 
-# Encodes each line of texts into a file, and answers with an empty line.
-PEER = """
-import json, sys, numpy, torch
-from sentence_transformers import SentenceTransformer
-torch.set_num_threads(int(sys.argv[1]))
-model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-for line in sys.stdin:
-    numpy.save(sys.argv[2], model.encode(json.loads(line)))
-    print(flush=True)
-"""
-
-
-@contextmanager
-def sentence_transformers(folder: Path) -> Iterator[Callable[[list[str]], NDArray[np.float32]]]:
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch) / "vectors.npy"
-        with subprocess.Popen(
-            [sys.executable, "-c", PEER, str(torch.get_num_threads()), file],
-            env=os.environ | quiet | {"PYTHONPATH": str(folder)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as peer:
-
-            def encode(texts: list[str]) -> NDArray[np.float32]:
-                print(json.dumps(texts), file=peer.stdin, flush=True)
-                if not (peer.stdout and peer.stdout.readline()):
-                    raise SystemExit(f"sentence-transformers did not run from {folder}")
-                return np.load(file)
-
-            yield encode
-
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="labelled texts, such as Banking77's test split")
-    parser.add_argument("--peer", type=Path, required=True, help="holds sentence-transformers")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     rows = read_inputs(arguments.file)
@@ -87,8 +42,8 @@ def main() -> int:
         vectors[model] = repository.embed(model, rows.inputs).batch.vectors
 
     table = Table(f"{len(rows):,} texts on {torch.get_num_threads()} threads")
-    with sentence_transformers(arguments.peer) as encode:
-        speed = ratio(lambda: vectors.update(peer=encode(rows.inputs)), ours, arguments.rounds)
+    peer = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    speed = ratio(lambda: vectors.update(peer=peer.encode(rows.inputs)), ours, arguments.rounds)
     table.add("speed, as a multiple of sentence-transformers'", speed, at_least=1)
     repository.embed("minilm-int8", rows.inputs[:1])
     table.add("int8: texts a second", len(rows) / seconds(lambda: ours("minilm-int8")))
