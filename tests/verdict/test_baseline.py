@@ -74,11 +74,22 @@ def test_a_payload_that_cannot_be_read_says_what_to_do():
             Baseline.decode(damaged)
 
 
-def test_copies_groups_and_unlabelled_rows_are_left_out():
+def test_a_baseline_keeps_one_row_of_each_draw():
     vectors, labels = encode(LABELS), [None, *LABELS[1:].tolist()]
     info, _ = build(*repeat(vectors, np.array(labels), np.random.default_rng(0)))
-    assert (info.kept_rows, warnings(info)) == (359, ["unlabelled_rows", "repeated_rows"])
+    assert (info.kept_rows, warnings(info)) == (360, ["unlabelled_rows", "repeated_rows"])
     assert build(vectors, LABELS, groups=np.arange(360) // 3)[0].kept_rows == 120
+
+
+@pytest.mark.parametrize("labelled", [1, 120])
+def test_rows_without_a_label_serve_drift_and_are_no_class(labelled):
+    codes = np.r_[LABELS[:120] % 6, LABELS]
+    labels = codes[:labelled].tolist() + [None] * (480 - labelled)
+    info, payload = build(encode(codes), labels)
+    assert ("cannot_judge_quality" in warnings(info)) == (labelled == 1)
+    assert verdict(payload, encode(codes, 2)).drifted is False
+    found = verdict(payload, encode(LABELS % 6, 2), LABELS % 6)
+    assert found.status == ("inconclusive" if labelled == 1 else "ok")
 
 
 def as_first_released(vectors, labels):

@@ -13,16 +13,22 @@ import json
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, astuple, dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from embedgauge.batch import Batch
+from embedgauge.batch.labels import Labels
 from embedgauge.errors import EmbedgaugeError, InvalidInputError, StorageError
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
-from embedgauge.verdict.strata import Strata
+from embedgauge.verdict.strata import Integers, Strata
 from embedgauge.wire.verdict import BaselineInfo
 
 T = TypeVar("T")
+
+# The name under which rows without a label are kept, for the detectors that need none.
+UNLABELLED = ""
 
 _FORMAT = 2
 _PREFIX_BYTES = 4
@@ -50,7 +56,7 @@ class Baseline:
     """A sample of the rows given, or of the queries, in random order within each class."""
 
     sample: Strata
-    # Each class's label as text. Without labels, the sample is one class.
+    # Each class's label as text, or UNLABELLED. With no labels at all, the sample is one class.
     names: list[str] | None
     normalize: bool
     extent: Extent
@@ -68,6 +74,15 @@ class Baseline:
             self._prepared[key] = prepare(self, *arguments)
         found: T = self._prepared[key]
         return found
+
+    @cached_property
+    def class_sizes(self) -> Integers:
+        """How many labelled rows each class of the sample has."""
+        return self.sample.counts * [name != UNLABELLED for name in self.names or [UNLABELLED]]
+
+    def as_batch(self) -> Batch:
+        labels = Labels.of([name or None for name in self.names or [UNLABELLED]])
+        return Batch(self.sample.vectors, labels.take(self.sample.classes))
 
     def sensitivity(self, default: Sensitivity) -> Sensitivity:
         return Sensitivity(**asdict(default) | self.thresholds)

@@ -2,12 +2,12 @@
 
 import time
 from dataclasses import asdict, replace
+from itertools import compress
 
 import numpy as np
 import torch
 
 from embedgauge.batch import Batch
-from embedgauge.batch.labels import MISSING
 from embedgauge.batch.limits import MIB
 from embedgauge.engine.compute import Compute
 from embedgauge.engine.copies import Draws, find_draws
@@ -15,7 +15,7 @@ from embedgauge.engine.devices import exact_products
 from embedgauge.errors import InvalidInputError
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
-from embedgauge.verdict.baseline import Baseline, Extent
+from embedgauge.verdict.baseline import UNLABELLED, Baseline, Extent
 from embedgauge.verdict.match import Landmarks, commonest_share, one_row_a_draw
 from embedgauge.verdict.movement import measure_extent
 from embedgauge.verdict.sensitivity import Sensitivity
@@ -54,13 +54,17 @@ def make_baseline(
     """Of the options only `normalize` counts, and the thresholds of `BaselineOptions`."""
     draws = find_draws(batch, compute)
     rows = one_row_a_draw(batch, draws)
-    if batch.labels:
-        rows = rows[batch.labels.codes[rows] != MISSING]
     sample, names = _sample(batch, rows)
     if options.normalize:
         sample = Strata(normalized(sample.vectors), sample.counts)
-    accuracy = _check_usable(batch, sample, compute)
+    if sample.rows < 2:
+        one = "one row" if batch.rows == 1 else "one row, one group or copies of one row"
+        raise InvalidInputError(f"{one} cannot be a baseline; send a thousand rows or more")
+    extent = _extent(sample, torch.device(compute.device))
     thresholds = options.model_dump(include=set(asdict(Sensitivity())), exclude_none=True)
+    share = commonest_share(draws)
+    baseline = Baseline(sample, names, options.normalize, extent, thresholds, share)
+    accuracy = _check_usable(baseline, compute)
     info = BaselineInfo(
         encoder=options.encoder,
         dataset=options.dataset,
@@ -69,23 +73,24 @@ def make_baseline(
         created=time.time(),
         kept_rows=sample.rows,
         normalize=options.normalize,
-        warnings=_shortcomings(batch, draws, rows, sample, accuracy),
+        warnings=_shortcomings(batch, draws, rows, baseline, accuracy),
         **thresholds,
     )
-    extent = _extent(sample, torch.device(compute.device))
-    share = commonest_share(draws)
-    return info, Baseline(sample, names, options.normalize, extent, thresholds, share)
+    return info, baseline
 
 
 def without_copies(baseline: Baseline, device: torch.device) -> Baseline:
     """A baseline of the first release, which kept them, as it would be built today."""
-    batch = baseline.sample.as_batch() if baseline.names else Batch(baseline.sample.vectors)
+    batch = baseline.as_batch()
     draws = find_draws(batch)
     counts = np.bincount(baseline.sample.classes[draws.distinct])
     vectors = batch.vectors[draws.distinct] if draws.copies else batch.vectors
-    sample = Strata(vectors, counts)
+    sample = Strata(vectors, counts[counts > 0])
     extent = _extent(sample, device) if sample.rows > 1 else baseline.extent
-    return replace(baseline, sample=sample, extent=extent, commonest_share=commonest_share(draws))
+    names = baseline.names and list(compress(baseline.names, counts))
+    return replace(
+        baseline, sample=sample, names=names, extent=extent, commonest_share=commonest_share(draws)
+    )
 
 
 def _extent(sample: Strata, device: torch.device) -> Extent:
@@ -94,14 +99,16 @@ def _extent(sample: Strata, device: torch.device) -> Extent:
 
 
 def _sample(batch: Batch, rows: Integers) -> tuple[Strata, list[str] | None]:
-    codes = batch.labels.codes[rows] if batch.labels else np.zeros_like(rows)
+    names = [*(batch.labels.names if batch.labels else []), UNLABELLED]
+    # MISSING counts from the end.
+    codes = batch.labels.codes[rows] % len(names) if batch.labels else np.zeros_like(rows)
     sizes = np.bincount(codes)
     room = max(2, min(_MOST_ROWS, _MOST_BYTES // batch.vectors[0].nbytes))
     counts = _allocate(sizes, room)
     rows = rows[shuffled_by_class(codes)[places(sizes) < np.repeat(counts, sizes)]]
     kept = np.flatnonzero(counts)
-    names = [batch.labels.names[code] for code in kept.tolist()] if batch.labels else None
-    return Strata(batch.vectors[rows], counts[kept]), names
+    sample = Strata(batch.vectors[rows], counts[kept])
+    return sample, [names[code] for code in kept.tolist()] if batch.labels else None
 
 
 def _allocate(sizes: Integers, room: int) -> Integers:
@@ -119,13 +126,10 @@ def _allocate(sizes: Integers, room: int) -> Integers:
     return counts
 
 
-def _check_usable(batch: Batch, sample: Strata, compute: Compute) -> float | None:
+def _check_usable(baseline: Baseline, compute: Compute) -> float | None:
     """Returns the sample's triplet accuracy, where that is defined."""
-    if sample.rows < 2:
-        one = "one row" if batch.rows == 1 else "one row, one group or copies of one row"
-        raise InvalidInputError(f"{one} cannot be a baseline; send a thousand rows or more")
     request = Request(("triplet_accuracy",), anchors=_CHECKED_ANCHORS)
-    measured = measure(sample.as_batch(), request, compute)
+    measured = measure(baseline.as_batch(), request, compute)
     if "collapsed" in measured.warnings:
         raise InvalidInputError(
             "nearly all rows have the same vector, and a collapsed encoder cannot be a baseline; "
@@ -135,7 +139,7 @@ def _check_usable(batch: Batch, sample: Strata, compute: Compute) -> float | Non
 
 
 def _shortcomings(
-    batch: Batch, draws: Draws, rows: Integers, sample: Strata, accuracy: float | None
+    batch: Batch, draws: Draws, rows: Integers, baseline: Baseline, accuracy: float | None
 ) -> list[Notice]:
     found = dict(batch.warnings)
     if draws.copies:
@@ -143,7 +147,7 @@ def _shortcomings(
             f"{draws.copies:,} of {batch.rows:,} rows are copies or near-copies of another, "
             "and were left out"
         )
-    paired = sample.counts[sample.counts > 1]
+    paired = baseline.class_sizes[baseline.class_sizes > 1]
     if batch.labels is None or len(paired) < 2:
         lack = "labels" if batch.labels is None else "two classes of two rows or more"
         found["cannot_judge_quality"] = (
@@ -165,7 +169,7 @@ def _shortcomings(
             f"{zeros:,} of the baseline's vectors are all zeros, which verdicts will take as normal"
         )
     classes = len(np.unique(batch.labels.codes[rows])) if batch.labels else 1
-    if dropped := classes - len(sample.counts):
+    if dropped := classes - len(baseline.sample.counts):
         found["classes_dropped"] = (
             f"there was no room for the smallest {dropped:,} of {classes:,} "
             "classes, which verdicts will treat as new"

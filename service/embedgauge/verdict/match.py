@@ -32,8 +32,8 @@ _RUN = 4
 # Fewer classes, new in the batch or to spare in the baseline, cannot show how classes vary.
 _FEWEST_NEW_CLASSES = 20
 # So many classes, of so few rows each, are a sample of identities, and strangers are usual.
-_OPEN_SET_CLASSES = 100
-_OPEN_SET_ROWS = 6
+_OPEN_SET_CLASSES = 250
+_OPEN_SET_ROWS = 16
 
 # A row looks at this many landmarks, past at most so many of its own class.
 NEIGHBOURS, MOST_MATES = 32, 8
@@ -90,9 +90,9 @@ class Landmarks:
         self.points = self._scaled(points[probes[chosen]])
         self._squares = self.points.square().sum(dim=1)
 
-        many = len(sample.counts) >= _OPEN_SET_CLASSES
-        self.open_set = bool(many and np.median(sample.counts) <= _OPEN_SET_ROWS)
-        kin = sample.classes[probes] if self.open_set else probes
+        small = sample.counts[sample.classes[probes]] <= _OPEN_SET_ROWS
+        self.open_set = bool(len(sample.counts) >= _OPEN_SET_CLASSES and small.mean() > 0.5)
+        kin = np.where(small & self.open_set, -1 - sample.classes[probes], probes)
         # The baseline's own rows, each located without itself, or in an open set without its class.
         self.own = self.locate(probes, points[probes], kin[:, None] == kin[chosen])
         self.is_landmark = np.isin(probes, probes[chosen])
@@ -161,7 +161,7 @@ class Case:
     @cached_property
     def match(self) -> Match | None:
         """None where no row's class can be held to one of the baseline's."""
-        labels, sizes = self.batch.labels, self.baseline.sample.counts
+        labels, sizes = self.batch.labels, self.baseline.class_sizes
         if labels is None:
             return None
         labelled = self.rows[labels.codes[self.rows] != MISSING]
@@ -234,7 +234,7 @@ def commonest_share(draws: Draws) -> float:
 
 def _codes_by_name(baseline: Baseline) -> dict[str, int]:
     names = baseline.names or []
-    return {name: code for code, name in enumerate(names) if baseline.sample.counts[code] > 1}
+    return {name: code for code, name in enumerate(names) if baseline.class_sizes[code] > 1}
 
 
 def _stand_ins(new: Integers, known: Integers, sizes: Integers) -> Integers:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from embedgauge.batch.labels import MISSING, shorten
+from embedgauge.batch.labels import shorten
+from embedgauge.engine.copies import Mask
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.drift import stuck_share
 from embedgauge.verdict.forecast import forecast
-from embedgauge.verdict.match import Case, Finding, Match
+from embedgauge.verdict.match import Case, Finding, Located, Match
 from embedgauge.verdict.sensitivity import ErrorRate
 from embedgauge.verdict.strata import Classes, Floats, Integers, Strata
 from embedgauge.verdict.triplets import SHORTLIST, Sample, nearest_errors, rank_positives
@@ -76,7 +77,7 @@ def _usable_match(case: Case) -> Match | Quality:
         return Quality.unknown("the baseline has no labels", "set one that has")
     if case.batch.labels is None:
         return Quality.unknown("the batch has no labels", "send them with the vectors")
-    if (baseline.sample.counts > 1).sum() < 2:
+    if (baseline.class_sizes > 1).sum() < 2:
         return Quality.unknown(
             "the baseline has no two classes of two rows or more", "set a larger one"
         )
@@ -254,16 +255,16 @@ def _misplaced_share(case: Case) -> float | None:
     """
     landmarks, located = case.landmarks, case.located
     own, labels = landmarks.own, case.known[located.rows]
-    judged = np.isin(labels, landmarks.classes) & (labels != MISSING)
+    own_labels = case.baseline.sample.classes[own.rows]
+    classes = landmarks.classes[case.baseline.class_sizes[landmarks.classes] > 1]
+    judged, own_judged = np.isin(labels, classes), np.isin(own_labels, classes)
     if landmarks.open_set or not judged.any():
         return None
     usual = np.median(own.distances[:, 0])
 
-    def shares(neighbours: Integers, distances: Floats, classes: Integers) -> Floats:
-        astray = (landmarks.classes[neighbours[:, :3]] != classes[:, None]).all(axis=1)
-        return np.array([astray.mean(), (astray & (distances[:, 0] <= usual)).mean()])
+    def shares(rows: Located, chosen: Mask, classes: Integers) -> Floats:
+        astray = (landmarks.classes[rows.neighbours[:, :3]] != classes[:, None]).all(axis=1)
+        return np.array([astray, astray & (rows.distances[:, 0] <= usual)])[:, chosen].mean(axis=1)
 
-    astray, sound = shares(
-        located.neighbours[judged], located.distances[judged], labels[judged]
-    ) - shares(own.neighbours, own.distances, case.baseline.sample.classes[own.rows])
+    astray, sound = shares(located, judged, labels) - shares(own, own_judged, own_labels)
     return float(astray) if sound > astray / 4 > 0 and sound * judged.sum() >= 3 else None

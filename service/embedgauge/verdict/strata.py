@@ -6,9 +6,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from embedgauge.batch import Batch
-from embedgauge.batch.labels import Labels
-
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Points = NDArray[np.float32]
@@ -69,9 +66,6 @@ class Strata(Classes):
         firsts = np.random.default_rng(1).integers(partitions, size=(self.rows, 1))
         chosen = (firsts + np.arange(min(partitions, MOST_PARTITIONS))) % partitions
         return np.take_along_axis(self.vectors, chosen[..., None], axis=1)
-
-    def as_batch(self) -> Batch:
-        return Batch(self.vectors, Labels(self.classes, [*range(len(self.counts))]))
 
 
 def lengths(vectors: Points | Floats) -> Floats:
