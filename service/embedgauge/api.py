@@ -4,8 +4,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
 
-from embedgauge.engine.compute import Compute
-from embedgauge.errors import InvalidInputError
+from embedgauge.batch.limits import MIB
+from embedgauge.engine.compute import Compute, Progress
+from embedgauge.errors import InvalidInputError, install_advice
+from embedgauge.files import write_whole
 from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.job import BaselineArguments, CompareArguments, Job, Outcome, ScoreArguments
 from embedgauge.jobs.operations import job_of, run_job
@@ -13,6 +15,9 @@ from embedgauge.verdict import baseline as stored
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import BaselineInfo
+
+# More than any baseline has, so that a wrong file is refused without being read whole.
+_MOST_BYTES = 128 * MIB
 
 
 class Baseline:
@@ -41,11 +46,17 @@ class Baseline:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         """Reads what `save` or `embedgauge baseline export` wrote."""
-        return cls.from_bytes(Path(path).read_bytes())
+        with Path(path).open("rb") as file:
+            return cls.from_bytes(file.read(_MOST_BYTES))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the file that `load` and `embedgauge baseline import` read."""
-        Path(path).write_bytes(self.to_bytes())
+        path = Path(path)
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if file.read(len(stored.SIGNATURE)) != stored.SIGNATURE:
+                    raise InvalidInputError(f"{path} is no baseline file, so it is not replaced")
+        write_whole(path, self.to_bytes())
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -112,9 +123,17 @@ def compare(
     return cast(Comparison, _run(job, device).reply)
 
 
-def _run(job: Job, device: object, baseline: Baseline | None = None) -> Outcome:
-    from embedgauge.engine.devices import resolve_devices
+def compute_on(device: object, progress: Progress | None = None) -> Compute:
+    """This process's first such device. A light installation fails here, with advice."""
+    try:
+        from embedgauge.engine.devices import resolve_devices
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(install_advice(error), name=error.name) from None
+    return Compute(resolve_devices(str(device))[0], progress)
 
-    compute = Compute(resolve_devices(str(device))[0])
+
+def _run(job: Job, device: object, baseline: Baseline | None = None) -> Outcome:
     decoded = baseline._decoded if baseline else None
-    return run_job(job, JobContext(compute, find_baseline=lambda encoder, dataset: decoded))
+    return run_job(
+        job, JobContext(compute_on(device), find_baseline=lambda encoder, dataset: decoded)
+    )

@@ -17,6 +17,8 @@ from embedgauge.wire.explanation import (
     Explanation,
     HardRow,
     PartitionReport,
+    QueryReport,
+    RankedDocument,
 )
 from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
@@ -55,6 +57,8 @@ __all__ = [
     "ProbeRun",
     "Problem",
     "Provenance",
+    "QueryReport",
+    "RankedDocument",
     "ScoreChange",
     "ScoreResult",
     "ScoreValue",

@@ -242,3 +242,59 @@ def test_the_candidate_may_name_its_ids_otherwise_or_have_none(command):
     done = command("compare", "a.npz", "b.npz", "--id-column", "key")
     assert (done.status, done.err) == (0, "")
     assert "c.npz: it has no ids" in command("compare", "a.npz", "c.npz", "--id-column", "key").err
+
+
+def test_a_baseline_moves_between_python_a_folder_and_a_service(local, remote):
+    embedgauge.Baseline(**np.load("base.npz"), smallest_drop=0.02).save("made.baseline")
+    assert local("baseline", "import", "made.baseline", "--encoder", "moved").status == 0
+    assert local("baseline", "export", "out.baseline", "--encoder", "moved").status == 0
+    (info,) = remote("baseline", "import", "out.baseline", "--dataset", "d", "--json").replies
+    assert (info["encoder"], info["dataset"], info["smallest_drop"]) == ("moved", "d", 0.02)
+    owner = ("--encoder", "moved", "--dataset", "d")
+    assert [remote("score", name, *owner).status for name in ("good.npz", "bad.npz")] == [0, 1]
+    assert remote("baseline", "export", "back.baseline", *owner).status == 0
+    back = embedgauge.Baseline.load("back.baseline")
+    assert embedgauge.score(**np.load("bad.npz"), baseline=back).verdict.status == "degraded"
+    assert "no baseline" in remote("baseline", "export", "x", "--encoder", "nobody").err
+    assert "good.npz: this is not a baseline" in remote("baseline", "import", "good.npz").err
+
+
+def test_drift_fails_a_run_only_on_request(run):
+    for name in ("good", "bad"):
+        np.save(f"{name}.npy", np.load(f"{name}.npz")["embeddings"])
+    owner, strict = ("--encoder", "drifting"), ("--fail-on", "drifted,moved")
+    assert "no baseline" in run("score", "good.npy", *owner, *strict).err
+    run("baseline", "set", "base.npz", *owner)
+    steady, drifted = (run("score", name, *owner, *strict) for name in ("good.npy", "bad.npy"))
+    assert (steady.status, drifted.status) == (0, 1)
+    assert "STEADY" in steady.out
+    assert "DRIFTED" in drifted.out
+    assert "Rows farthest out" in drifted.out
+    assert run("score", "bad.npy", *owner).status == 3
+    assert "did you mean 'drifted'" in run("score", "bad.npy", "--fail-on", "drift").err
+
+
+def test_a_search_is_scored_judged_and_gated(run):
+    random = np.random.default_rng(0)
+    corpus = random.normal(size=(600, 16))
+    queries = corpus[:200] + random.normal(scale=0.7, size=(200, 16))
+    ids = np.array([f"d{row}" for row in range(600)])
+    shuffled = random.permutation(600)
+    np.savez("now.npz", queries=queries, corpus=corpus, corpus_ids=ids)
+    np.savez("same.npz", queries=queries, corpus=corpus[shuffled], corpus_ids=ids[shuffled])
+    np.savez(
+        "worse.npz", queries=queries, corpus=corpus + random.normal(size=(600, 16)), corpus_ids=ids
+    )
+    Path("qrels.txt").write_text("".join(f"{row} 0 d{row} 1\n" for row in range(200)))
+    judged = ("--qrels", "qrels.txt", "--encoder", "searching")
+    qrels = {row: {f"d{row}": 1} for row in range(200)}
+    here = embedgauge.score(queries=queries, corpus=corpus, corpus_ids=ids, qrels=qrels)
+    (reply,) = run("score", "now.npz", *judged, "--json").replies
+    assert values(reply) == pytest.approx(values(here.model_dump()))
+    assert "200 queries against 600 documents" in run("baseline", "set", "now.npz", *judged).out
+    worse = run("score", "worse.npz", *judged, "--explain", "--report", "search.html")
+    assert (worse.status, "Worst queries" in worse.out) == (1, True)
+    assert run("compare", "now.npz", "same.npz", *judged).status == 0
+    failed = run("compare", "now.npz", "worse.npz", *judged, "--report", "gate.html")
+    assert (failed.status, "Queries by fall in ndcg@10" in failed.out) == (1, True)
+    assert "No longer found" in run("compare", "now.npz", "worse.npz", *judged, "--markdown").out

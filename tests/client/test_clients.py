@@ -59,7 +59,7 @@ def test_features_keep_their_partitions(client):
         ([2**100, 2**100 + 1], [str(2**100), str(2**100 + 1)]),
         (["7", "007"], None),
         (["a", "a\0"], None),
-        (["", "🙂 "], None),
+        ([" ", "🙂 "], None),
         ([True, False], None),
     ],
 )

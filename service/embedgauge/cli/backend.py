@@ -2,17 +2,18 @@
 
 import argparse
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
+from embedgauge.api import Baseline, compute_on
 from embedgauge.batch.limits import Limits
 from embedgauge.cli.flags import flag_of, given_flags
 from embedgauge.cli.progress import Advance
 from embedgauge.encoders.repository import ModelRepository
-from embedgauge.engine.compute import Compute
 from embedgauge.errors import (
     ConfigError,
     EmbedgaugeError,
@@ -68,17 +69,14 @@ class Backend(ABC):
         batch = outcome.batch or (rows if isinstance(rows, AnyBatch) else None)
         return Scored(cast(ScoreResult, outcome.reply), batch)
 
-    def compare(
-        self, current: AnyBatch, candidate: AnyBatch, options: CompareOptions, advance: Advance
-    ) -> Comparison:
-        job = Job("compare", {"current": current, "candidate": candidate}, options)
-        return cast(Comparison, self._run(job, advance).reply)
+    def compare(self, data: Fields, options: CompareOptions, advance: Advance) -> Comparison:
+        return cast(Comparison, self._run(Job("compare", data, options), advance).reply)
 
     def set_baseline(self, rows: Rows, options: BaselineOptions, advance: Advance) -> BaselineInfo:
         return cast(BaselineInfo, self._submit("baseline", rows, options, advance).reply)
 
-    def import_baseline(self, content: bytes, options: Options) -> BaselineInfo:
-        job = Job("import", {"file": content}, options)
+    def import_baseline(self, baseline: Baseline, options: Options) -> BaselineInfo:
+        job = Job("import", {"file": baseline.to_bytes()}, options)
         return cast(BaselineInfo, self._run(job, lambda _: None).reply)
 
     @abstractmethod
@@ -96,7 +94,7 @@ class Backend(ABC):
     def baselines(self) -> list[BaselineInfo]: ...
 
     @abstractmethod
-    def export_baseline(self, encoder: str, dataset: str) -> bytes: ...
+    def export_baseline(self, encoder: str, dataset: str) -> Baseline: ...
 
     @abstractmethod
     def delete_baseline(self, encoder: str, dataset: str) -> None: ...
@@ -113,10 +111,10 @@ class _Local(Backend):
         self._context = JobContext(sensitivity=settings.sensitivity, models=models)
 
     def _run(self, job: Job, advance: Advance) -> Outcome:
-        from embedgauge.engine.devices import resolve_devices
-
-        compute = Compute(resolve_devices(self._device)[0], advance)
-        context = replace(self._context, compute=compute, limits=self.limits)
+        compute = compute_on(self._device, advance)
+        # The readers have held a model's inputs to the limits, which --anchors and a corpus pass.
+        limits = replace(self.limits, max_vectors=sys.maxsize) if self.model else self.limits
+        context = replace(self._context, compute=compute, limits=limits)
         if "encoder" in job.options.model_fields_set or job.options.require_baseline:
             context = replace(context, find_baseline=self._baselines.find)
         outcome = run_job(job, context)
@@ -133,8 +131,10 @@ class _Local(Backend):
     def baselines(self) -> list[BaselineInfo]:
         return self._store.list_baselines()
 
-    def export_baseline(self, encoder: str, dataset: str) -> bytes:
-        return write_baseline_file(*self._store.export_baseline(encoder, dataset))
+    def export_baseline(self, encoder: str, dataset: str) -> Baseline:
+        return Baseline.from_bytes(
+            write_baseline_file(*self._store.export_baseline(encoder, dataset))
+        )
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
         self._store.delete_baseline(encoder, dataset)
@@ -168,8 +168,8 @@ class _Remote(Backend):
     def baselines(self) -> list[BaselineInfo]:
         return self.client.baselines()
 
-    def export_baseline(self, encoder: str, dataset: str) -> bytes:
-        return self.client.export_baseline(encoder, dataset).to_bytes()
+    def export_baseline(self, encoder: str, dataset: str) -> Baseline:
+        return self.client.export_baseline(encoder, dataset)
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
         self.client.delete_baseline(encoder, dataset)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli.backend import open_backend
-    from embedgauge.cli.show_scores import show_result
+    from embedgauge.cli.show import show_result
     from embedgauge.cli.terminal import heading, say
     from embedgauge.report.wording import number, shape
 

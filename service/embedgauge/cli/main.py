@@ -17,9 +17,9 @@ from embedgauge.errors import unknown_name
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
 # Only the chosen one is imported, which keeps --help quick.
 COMMANDS = {
-    "score": "Score files of embeddings, and judge them against a baseline",
+    "score": "Score embeddings or a search, and judge them against a baseline",
     "compare": "Gate a candidate encoder against the current one",
-    "baseline": "Set, list or delete the baselines that verdicts need",
+    "baseline": "Set, list, move or delete the baselines that verdicts need",
     "embed": "Run an ONNX model over a file of inputs, and save the vectors",
     "demo": "Watch a broken encoder being caught, on generated data",
     "serve": "Run the HTTP service",

@@ -57,12 +57,20 @@ def _worse_classes(comparison: Comparison) -> str:
 def _worse_rows(comparison: Comparison) -> str:
     listed = comparison.worse_rows[:_MOST_LISTED]
     rows = [
-        (_cell(r.id), _cell(r.label), wording.number(r.current), wording.number(r.candidate))
+        (
+            _cell(r.id),
+            " ".join(map(_cell, r.lost)) if r.lost else _cell(r.label),
+            wording.number(r.current),
+            wording.number(r.candidate),
+        )
         for r in listed
     ]
     total = len(comparison.worse_rows) + comparison.worse_rows_omitted
-    title = f"Rows with a worse {comparison.breakdown_score}: {len(listed)} of {total:,}"
-    return _folded(title, _table(("Row", "Class", "Current:", "Candidate:"), rows)) * bool(rows)
+    noun, headings = "Rows", ("Row", "Class", "Current:", "Candidate:")
+    if comparison.search:
+        noun, headings = "Queries", ("Query", "No longer found", *headings[2:])
+    title = f"{noun} with a worse {comparison.breakdown_score}: {len(listed)} of {total:,}"
+    return _folded(title, _table(headings, rows)) * bool(rows)
 
 
 def _folded(title: str, content: str) -> str:

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from embedgauge.cli import flags
+from embedgauge.cli.status import FINDINGS
+from embedgauge.errors import unknown_name
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY
 from embedgauge.wire.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s FILE... [--url URL | --state DIR] [--json] [flags]"
+    parser.usage = "%(prog)s FILE... [--url URL | --state DIR] [--json] [flags]\n"
+    parser.usage += "       %(prog)s --queries FILE --corpus FILE --qrels FILE [flags]"
     parser.add_argument(
         "files",
-        nargs="+",
+        nargs="*",
         type=Path,
         metavar="FILE",
-        help="npz, npy, safetensors, Parquet, Arrow, JSON(L), CSV, TSV, or a folder of parts",
+        help="npz, npy, Parquet, JSON(L), CSV and more; a folder of parts; or a BEIR folder",
     )
     flags.add_json_flag(parser)
     flags.add_report_flag(parser)
@@ -25,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=_whole_number(2, 10**18),
         metavar="N",
-        help="Score a file of any length in shuffled, equal batches of at most N rows, and sum up",
+        help="Score a file of any length in shuffled, equal batches of at most N rows, and sum up. "
+        "Rows are ranked within their batch; for the whole file's scores use --anchors",
     )
     parser.add_argument(
         "--seed",
@@ -34,7 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Of that shuffle (default: 0)",
     )
+    parser.add_argument(
+        "--fail-on",
+        type=_findings,
+        action="extend",
+        default=[],
+        metavar="LIST",
+        help=f"Also exit with 1 on any of: {', '.join(FINDINGS)}. Needs a baseline",
+    )
     flags.add_option_flags(parser, Options)
+    flags.add_search_flags(parser)
     flags.add_layout_flags(parser)
     flags.add_model_flags(parser)
     place = flags.add_place_flags(parser)
@@ -53,7 +66,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli.score_files import score_files
 
+    if arguments.fail_on and arguments.require_baseline is None:
+        arguments.require_baseline = True  # or a mistyped name would pass the check in silence
     return score_files(arguments, flags.options_of(arguments, Options))
+
+
+def _findings(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        if name not in FINDINGS:
+            raise argparse.ArgumentTypeError(unknown_name("finding", name, FINDINGS))
+    return names
 
 
 def _whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -1,19 +1,29 @@
 """`embedgauge score` at work: each file, slice and batch in turn, past any that is bad."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-from embedgauge.cli import show_scores, terminal
+from embedgauge.cli import show, terminal
 from embedgauge.cli.backend import Backend, open_backend
 from embedgauge.cli.progress import Advance, Bar, progress_bar, share_of
-from embedgauge.cli.slicing import Slice, cut_batches, cut_slices, open_source
-from embedgauge.cli.status import ERROR, FINE, STATUS_OF_OUTCOME, gravest, print_error
+from embedgauge.cli.slicing import (
+    Rows,
+    Slice,
+    cut_batches,
+    cut_slices,
+    is_search,
+    open_search,
+    open_source,
+)
+from embedgauge.cli.status import ERROR, FINE, gravest, print_error, status_of
 from embedgauge.cli.summary import Tally, show_overview, show_tally
 from embedgauge.errors import (
     DeadlineError,
     InvalidInputError,
+    InvalidOptionError,
     NonFiniteError,
     NotFoundError,
     TooLargeError,
@@ -21,8 +31,6 @@ from embedgauge.errors import (
     UnsupportedMediaTypeError,
     WorkerLostError,
 )
-from embedgauge.files.inputs import Inputs
-from embedgauge.files.reading import VectorFile
 from embedgauge.files.table import errors_naming
 from embedgauge.wire.options import Options
 
@@ -39,12 +47,15 @@ _FAULTS_OF_ONE_FILE = (
 
 
 def score_files(arguments: argparse.Namespace, options: Options) -> int:
+    paths: list[Path | None] = [*arguments.files] or [None]
+    if paths == [None] and not is_search(None, arguments):
+        raise InvalidOptionError("give a FILE, or --queries and --corpus")
     with open_backend(arguments) as backend, progress_bar("Starting") as bar:
         if arguments.model is not None:
             backend.model_columns()  # an unknown model is no file's fault
         run = _Run(arguments, options, backend, bar)
-        for index, path in enumerate(arguments.files):
-            run.score_file(path, share_of(bar, index, len(arguments.files)))
+        for index, path in enumerate(paths):
+            run.score_file(path, share_of(bar, index, len(paths)))
     return run.finish()
 
 
@@ -61,20 +72,31 @@ class _Run:
 
             self._report = ScoreReport(normalize=options.normalize)
 
-    def score_file(self, path: Path, advance: Advance) -> None:
-        self._bar.describe(f"Reading {path.name}")
+    def score_file(self, path: Path | None, advance: Advance) -> None:
+        arguments = self._arguments
+        named = (
+            path or arguments.queries or arguments.corpus or arguments.qrels or arguments.results
+        )
+        self._bar.describe(f"Reading {named.name}")
         advance(0)
-        with (
-            self._carrying_on(str(path), reading=True),
-            open_source(path, self._arguments, self._backend) as source,
-        ):
-            if source.notes:
-                with self._bar.hidden():
-                    terminal.print_notes(path, source.notes)
-            slices = cut_slices(str(path), source.identities.slices, self._arguments.by)
+        with self._carrying_on(str(named), reading=True), ExitStack() as stack:
+            if is_search(path, arguments):
+                search = stack.enter_context(
+                    open_search(path, arguments, self._backend.limits, advance)
+                )
+                self._note(None, search.notes)
+                with self._carrying_on(str(named)):
+                    self._score(
+                        Slice(str(named), None, None), lambda _: search.fields, [None], advance
+                    )
+                return
+            source = stack.enter_context(open_source(named, arguments, self._backend))
+            self._note(named, source.notes)
+            slices = cut_slices(str(path), source.identities.slices, arguments.by)
             for index, piece in enumerate(slices):
+                batches = cut_batches(piece.rows, len(source), arguments.batch_size, arguments.seed)
                 with self._carrying_on(piece.title):
-                    self._score_slice(source, piece, share_of(advance, index, len(slices)))
+                    self._score(piece, source.take, batches, share_of(advance, index, len(slices)))
 
     def finish(self) -> int:
         if (
@@ -85,15 +107,20 @@ class _Run:
             show_overview(self._tallies, self._failed)
         if self._report is not None:
             terminal.write_report(self._arguments.report, self._report.html())
-        verdicts = {status for tally in self._tallies for status in tally.verdicts}
-        return gravest(
-            [ERROR if self._failed else FINE, *map(STATUS_OF_OUTCOME.__getitem__, verdicts)]
-        )
+        verdicts = [result.verdict for tally in self._tallies for result in tally.results]
+        statuses = [status_of(verdict, self._arguments.fail_on) for verdict in verdicts if verdict]
+        return gravest([ERROR if self._failed else FINE, *statuses])
 
-    def _score_slice(self, source: VectorFile | Inputs, piece: Slice, advance: Advance) -> None:
+    def _note(self, path: Path | None, notes: list[str]) -> None:
+        if notes:
+            with self._bar.hidden():
+                terminal.print_notes(path, notes)
+
+    def _score(
+        self, piece: Slice, take: Callable[[Rows], Any], batches: list[Rows], advance: Advance
+    ) -> None:
         arguments, options = self._arguments, piece.options(self._options)
         asked = options.model_copy(update={"explain": True}) if self._report else options
-        batches = cut_batches(piece.rows, len(source), arguments.batch_size, arguments.seed)
         tally = Tally(piece.title)
         for index, rows in enumerate(batches):
             counter = f", batch {index + 1:,} of {len(batches):,}" if len(batches) > 1 else ""
@@ -102,7 +129,7 @@ class _Run:
             step = share_of(advance, index, len(batches))
             # Its errors count rows within the batch.
             with errors_naming(f"batch {index + 1:,}") if counter else nullcontext():
-                scored = self._backend.score(source.take(rows), asked, step)
+                scored = self._backend.score(take(rows), asked, step)
             step(1)
             if self._report is not None:
                 self._report.add(title, scored.result, scored.batch)
@@ -115,9 +142,7 @@ class _Run:
                     terminal.print_json(result)
             elif options.explain or not counter:
                 with self._bar.hidden():
-                    show_scores.show_result(
-                        title, result, named="encoder" in options.model_fields_set
-                    )
+                    show.show_result(title, result, named="encoder" in options.model_fields_set)
         self._tallies.append(tally)
         if len(batches) > 1 and not arguments.json:
             with self._bar.hidden():

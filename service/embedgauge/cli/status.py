@@ -1,10 +1,14 @@
 """Exit statuses, and errors as a line on stderr."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
-from embedgauge.errors import EmbedgaugeError
+from embedgauge.errors import EmbedgaugeError, install_advice
 from embedgauge.report.wording import printable
+
+if TYPE_CHECKING:
+    from embedgauge.wire.verdict import Verdict
 
 FINE, WORSE, ERROR, INCONCLUSIVE = 0, 1, 2, 3
 # As a shell reports SIGINT and SIGPIPE.
@@ -19,6 +23,20 @@ STATUS_OF_OUTCOME = {
 }
 
 
+# What a verdict may say besides its status.
+FINDINGS = ("drifted", "moved", "alarm")
+
+
+def status_of(verdict: "Verdict", fail_on: Collection[str] = ()) -> int:
+    """With `fail_on`, a batch without labels is decided by those findings, if they can be told."""
+    found = [getattr(verdict, finding) for finding in fail_on]
+    if any(found):
+        return WORSE
+    if verdict.status == "inconclusive" and not verdict.labelled and False in found:
+        return INCONCLUSIVE if "drifted" in fail_on and verdict.drifted is None else FINE
+    return STATUS_OF_OUTCOME[verdict.status]
+
+
 def gravest(statuses: Iterable[int]) -> int:
     """One status for many results. A run that skipped some of its input proves nothing."""
     return max(statuses, key=(FINE, INCONCLUSIVE, WORSE, ERROR).index, default=FINE)
@@ -29,6 +47,8 @@ def describe(error: Exception) -> str:
         return error.detail
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, ModuleNotFoundError):
+        return install_advice(error)
     if isinstance(error, MemoryError):
         return "out of memory; score a sample, or use --batch-size"
     first_line = str(error).partition("\n")[0][:200]

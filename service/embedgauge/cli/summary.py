@@ -4,20 +4,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from embedgauge.cli.show_scores import (
+from embedgauge.cli.show import (
     direction,
     provenance,
     say_no_baseline,
-    show_evidence,
-    verdict_in_words,
+    show_verdict,
 )
-from embedgauge.cli.status import STATUS_OF_OUTCOME, gravest
-from embedgauge.cli.terminal import Cell, coloured, finding, heading, styled, table
-from embedgauge.report.wording import count, number, short
+from embedgauge.cli.terminal import Cell, coloured, finding, heading, say, styled, table
+from embedgauge.report.wording import BATCHED, count, number, outcome, short
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import Verdict
 
-_HEADLINE_SCORES = ("precision_at_1", "supervised_vpcl_gain")
+_HEADLINE_SCORES = ("precision_at_1", "supervised_vpcl_gain", "ndcg@10", "recall@100")
 
 
 @dataclass
@@ -36,10 +36,13 @@ class Tally:
     def verdicts(self) -> Counter[str]:
         return Counter(result.verdict.status for result in self.results if result.verdict)
 
-    @property
-    def status(self) -> str:
-        worst = gravest(STATUS_OF_OUTCOME[status] for status in self.verdicts)
-        return next((status for status in self.verdicts if STATUS_OF_OUTCOME[status] == worst), "")
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """One for all the batches."""
+        from embedgauge.verdict.pooling import pool_verdicts
+
+        verdicts = [result.verdict for result in self.results if result.verdict]
+        return pool_verdicts(verdicts) if len(verdicts) > 1 else next(iter(verdicts), None)
 
     def values(self, name: str) -> list[float]:
         scores = (result.scores[name] for result in self.results if name in result.scores)
@@ -69,8 +72,9 @@ def show_tally(tally: Tally, *, named: bool) -> None:
         messages[notice.code].append(notice.message)
     for said in messages.values():
         finding("warning", f"In {len(said):,} of {len(results):,} batches. The first: {said[0]}")
-    if tally.verdicts:
-        _show_verdicts(tally)
+    say(BATCHED, "dim")
+    if pooled := tally.verdict:
+        _show_verdicts(tally, pooled)
     elif named:
         say_no_baseline(first)
 
@@ -84,25 +88,13 @@ def _spread(tally: Tally, name: str) -> Sequence[Cell]:
         styled(number(min(values, default=None)), "dim"),
         styled(number(max(values, default=None)), "dim"),
         direction(name),
-        f"{count(len(reasons), 'batch', 'es')}: {reasons[0]}" if reasons else "",
+        f"{count(len(reasons), 'batch')}: {reasons[0]}" if reasons else "",
     )
 
 
-def _show_verdicts(tally: Tally) -> None:
-    verdicts = {n: result.verdict for n, result in enumerate(tally.results, 1) if result.verdict}
-    worst = min(
-        (n for n, verdict in verdicts.items() if verdict.status == tally.status),
-        key=lambda n: min((item.z for item in verdicts[n].evidence), default=0),
-    )
-    show_evidence(verdicts[worst])
-    counts = [f"{amount:,} {status}" for status, amount in tally.verdicts.most_common()]
-    if moved := sum(verdict.moved for verdict in verdicts.values()):
-        counts.append(f"{moved:,} moved")
-    finding(
-        tally.status,
-        f"{len(tally.results):,} batches: {', '.join(counts)}. "
-        f"The worst is batch {worst:,}. {verdict_in_words(verdicts[worst])}",
-    )
+def _show_verdicts(tally: Tally, pooled: Verdict) -> None:
+    counts = ", ".join(f"{amount:,} {status}" for status, amount in tally.verdicts.most_common())
+    show_verdict(pooled, f"Pooled over {len(tally.results):,} batches ({counts}).")
 
 
 def show_overview(tallies: Sequence[Tally], failed: Sequence[str]) -> None:
@@ -114,7 +106,7 @@ def show_overview(tallies: Sequence[Tally], failed: Sequence[str]) -> None:
             short(tally.title, 60),
             f"{tally.rows:,}",
             *(number(tally.mean(name)) for name in names),
-            coloured(tally.status),
+            coloured(outcome(tally.verdict) if tally.verdict else ""),
         )
         for tally in tallies
     ]

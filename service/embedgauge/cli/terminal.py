@@ -17,9 +17,9 @@ from embedgauge.report.wording import printable
 Cell = str | Text
 
 _COLOURS = {
-    **dict.fromkeys(("ok", "pass", "better"), "green"),
-    **dict.fromkeys(("degraded", "fail", "worse", "error"), "red"),
-    **dict.fromkeys(("inconclusive", "moved", "warning", "changed"), "yellow"),
+    **dict.fromkeys(("ok", "steady", "pass", "better"), "green"),
+    **dict.fromkeys(("degraded", "fail", "worse", "alarm", "error"), "red"),
+    **dict.fromkeys(("inconclusive", "moved", "drifted", "warning", "changed"), "yellow"),
 }
 # In a pipe or a log nothing is wrapped, so that grep finds whole sentences.
 _UNWRAPPED = 10_000
@@ -115,9 +115,10 @@ def print_utf8(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def print_notes(path: Path, notes: Iterable[str]) -> None:
+def print_notes(path: Path | None, notes: Iterable[str]) -> None:
+    """Without a path, each note names its own file."""
     for note in notes:
-        print_error(f"note: {path}: {note}")
+        print_error(f"note: {path}: {note}" if path else f"note: {note}")
 
 
 def write_report(path: Path, html: str) -> None:

@@ -95,7 +95,7 @@ def _compare(work: _Work) -> Outcome:
     if isinstance(current, SearchBatch):
         from embedgauge.gate.search import compare_search
 
-        limits.check_k(options.k, current.documents)
+        _check_search(current, work, options.gate_score)
         comparison = compare_search(current, candidate, options, compute)
     else:
         from embedgauge.gate.gate import compare_batches
@@ -111,12 +111,20 @@ def _set_baseline(work: _Work) -> Outcome:
     if isinstance(batch, SearchBatch):
         from embedgauge.verdict.search import build_search_baseline
 
+        _check_search(batch, work)
         info, payload = build_search_baseline(batch, work.options, work.context.compute)
     else:
         from embedgauge.verdict.build import build_baseline
 
         info, payload = build_baseline(batch, work.options, work.context.compute)
     return Outcome(with_notices(info, work.notices), work.options, baseline_payload=payload)
+
+
+def _check_search(batch: SearchBatch, work: _Work, *more: str) -> None:
+    from embedgauge.jobs.search import check_search_limits, search_score_names
+
+    names = (*search_score_names(batch, work.options), *more)
+    check_search_limits(batch, names, work.options, work.context.limits)
 
 
 def _import_baseline(work: _Work) -> Outcome:

@@ -15,6 +15,7 @@ from embedgauge.encoders.inputs import read_table
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import InvalidInputError
 from embedgauge.files.inputs import read_inputs
+from embedgauge.files.search import SearchFiles, read_search
 from embedgauge.jobs.job import Fields
 from embedgauge.probes.spec import ProbeSpec
 
@@ -41,6 +42,8 @@ class ProbeSet:
 
 
 def read_set(spec: ProbeSpec, models: ModelRepository, limits: Limits) -> ProbeSet:
+    if spec.is_search:
+        return _read_search(spec, limits)
     columns = None if spec.table.url else models.describe(spec.table.model).columns
     rows = read_inputs(spec.set_path, spec.layout, columns, limits)
     if rows.labels is None:
@@ -54,6 +57,14 @@ def read_set(spec: ProbeSpec, models: ModelRepository, limits: Limits) -> ProbeS
         {"labels": rows.labels, "ids": rows.ids},
         _fingerprint(zip(rows.inputs, labels, strict=True)),
     )
+
+
+def _read_search(spec: ProbeSpec, limits: Limits) -> ProbeSet:
+    bundle, queries = (None, spec.set_path) if spec.corpus_path else (spec.set_path, None)
+    files = SearchFiles(bundle, queries, spec.corpus_path, spec.qrels_path)
+    fields = read_search(files, spec.layout, limits, texts=True).fields
+    fingerprint = _fingerprint([name, fields[name]] for name in sorted(fields))
+    return ProbeSet({name: fields.pop(name) for name in ("queries", "corpus")}, fields, fingerprint)
 
 
 def _fingerprint(records: Iterable[Any]) -> str:

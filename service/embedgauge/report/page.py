@@ -58,13 +58,15 @@ class ScoreReport:
         self._failures: list[tuple[str, str]] = []
         self._counts: Counter[str] = Counter()
 
-    def add(self, title: str, result: ScoreResult, batch: Batch | None = None) -> None:
+    def add(self, title: str, result: ScoreResult, batch: object = None) -> None:
         entry = _Entry(title, result)
         self._counts[entry.status] += 1
         self._entries.append(entry)
         self._entries.sort(key=lambda kept: _GRAVEST_FIRST.index(kept.status))
         del self._entries[MOST_LISTED:]
-        if batch and any(kept is entry for kept in self._entries[:MOST_DETAILED]):
+        if isinstance(batch, Batch) and any(
+            kept is entry for kept in self._entries[:MOST_DETAILED]
+        ):
             entry.sketch = sketch(batch, entry.notable, normalize=self._normalize)
         for kept in self._entries[MOST_DETAILED:]:
             kept.sketch = None
@@ -90,12 +92,14 @@ class ScoreReport:
 
 def comparison_report(
     comparison: Comparison,
-    current: Batch,
-    candidate: Batch,
+    current: Batch | None,
+    candidate: Batch | None,
     *,
     names: tuple[str, str],
     normalize: bool = False,
 ) -> str:
+    if current is None or candidate is None:
+        return _render("comparison.html", comparison=comparison, names=names, pictures=[])
     pair = pair_rows(current, candidate)
     notable = [worse.label for worse in comparison.worse_classes]
     sketches = [sketch(b, notable, normalize=normalize) for b in (pair.current, pair.candidate)]

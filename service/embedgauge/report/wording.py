@@ -1,11 +1,19 @@
 """Numbers and findings in words, the same in the HTML report and in Markdown."""
 
+import re
+
 from embedgauge.batch.labels import Label, as_text
+from embedgauge.scores.table import find_score
 from embedgauge.wire.comparison import Comparison, ScoreChange
 from embedgauge.wire.reply import BatchShape
+from embedgauge.wire.verdict import Verdict
 
 BETTER = {"higher": "↑ higher", "lower": "↓ lower", "neither": "neither"}
 NOTHING = "–"
+BATCHED = (
+    "Each row was ranked within its own batch, where it has fewer rivals and fewer positives, so "
+    "these are not the whole file's scores. --anchors 10000 in place of --batch-size gives those."
+)
 
 
 def number(value: float | None) -> str:
@@ -51,7 +59,7 @@ def trend(change: ScoreChange) -> str:
 def compatibility(comparison: Comparison) -> str:
     measured = comparison.compatibility
     evidence = measured.reason or (
-        f"map_at_r is {number(measured.candidate_queries)} with them "
+        f"{measured.score} is {number(measured.candidate_queries)} with them "
         f"and {number(measured.current_queries)} with the current encoder's"
     )
     claim = {
@@ -62,12 +70,31 @@ def compatibility(comparison: Comparison) -> str:
     return f"{claim}: {evidence}."
 
 
-def count(amount: int, noun: str, plural: str = "s") -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else plural}"
+def better(score: str) -> str:
+    """A newer service may know more scores than this program."""
+    try:
+        return BETTER[find_score(score).better]
+    except ValueError:
+        return ""
+
+
+def outcome(verdict: Verdict) -> str:
+    """The one word for a verdict. Without labels, drift is all that could be told."""
+    if verdict.labelled or verdict.status == "degraded" or verdict.drifted is None:
+        return verdict.status
+    return "drifted" if verdict.drifted else "steady"
+
+
+def count(amount: int, noun: str) -> str:
+    if amount != 1:
+        noun = re.sub("y$", "ie", noun) + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{amount:,} {noun}"
 
 
 def _rows(batch: BatchShape) -> str:
-    classes = f"in {count(batch.classes, 'class', 'es')}" if batch.classes else "without labels"
+    if batch.documents is not None:
+        return f"{count(batch.rows, 'query')} against {count(batch.documents, 'document')}"
+    classes = f"in {count(batch.classes, 'class')}" if batch.classes else "without labels"
     return f"{count(batch.rows, 'row')} {classes}"
 
 
