@@ -97,9 +97,8 @@ class _Usual:
     def __init__(self, baseline: Baseline, device: torch.device) -> None:
         self._landmarks = landmarks = baseline.prepared(Landmarks.of, device)
         own = landmarks.own
-        # In an open set a row may or may not meet its own class, so it looks past that.
-        mates = int(np.median(np.unique(landmarks.classes, return_counts=True)[1]))
-        self._skip = min(mates, MOST_MATES) if landmarks.open_set else 0
+        # In an open set a row may or may not meet its own class, so it looks well past that.
+        self._skip = MOST_MATES if landmarks.open_set else 0
         fresh = np.flatnonzero(~landmarks.is_landmark)
         self._rows = len(fresh)
         self._at_landmarks = self._signals(own)[landmarks.is_landmark]
