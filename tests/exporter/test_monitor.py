@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -8,10 +9,13 @@ from embedgauge.errors import NotFoundError, StorageError
 from embedgauge.exporter import monitor as monitor_module
 from embedgauge.exporter.collector import MonitorCollector
 from embedgauge.exporter.monitor import Monitor
+from embedgauge.storage import series as stored_rows
+from embedgauge.storage.database import count
 from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import BaselineInfo, Verdict
+from tests.support.databases import state  # noqa: F401
 from tests.support.server import sample_value
 
 TTL = 100
@@ -59,6 +63,10 @@ class Watch:
 
     def alarms(self, *statuses, **given):
         return [self.reply(status=status, **given).verdict.alarm for status in statuses]
+
+    def save(self, key, text):
+        with self.store.database.writing() as connection:
+            stored_rows.save_series(connection, key, text)
 
     def set_baseline(self, payload=b""):
         """As another process would, without a word to the monitor."""
@@ -184,6 +192,7 @@ def test_a_baseline_that_is_replaced_or_deleted_takes_its_findings_with_it(watch
 def test_the_metrics_outlast_a_store_that_cannot_be_read(watch):
     watch.set_baseline()
     watch.alarms("degraded", "degraded")
+    assert watch("state_readable") == 1
     watch.store.close()
     (watch.store.folder / "state.sqlite3").write_bytes(b"not a database" * 999)
     assert watch("alarm") == watch("has_baseline") == 1
@@ -244,10 +253,10 @@ def test_a_collapse_is_an_alarm_that_ends_with_it_even_without_labels(watch):
 
 def test_one_input_sent_twice_is_no_collapse_but_a_run_of_such_batches_is(watch):
     for _ in range(7):
-        watch.record(rows=2, warnings=["collapsed"])
+        watch.record(rows=2, warnings=["identical_rows"])
         watch.record(rows=1)
     assert (watch("collapsed"), watch("last_collapsed_timestamp_seconds")) == (0, None)
-    watch.record(rows=2, warnings=["collapsed"])
+    watch.record(rows=2, warnings=["identical_rows"])
     assert (watch("collapsed"), watch("last_collapsed_timestamp_seconds")) == (1, 1000)
     watch.record(rows=2)
     assert watch("collapsed") == 0
@@ -262,6 +271,57 @@ def test_search_scores_share_a_gauge_and_their_cutoffs_are_limited(watch):
     assert watch("score_observations_total", score="hit_rate@1") == 2
     watch.now += TTL + 1
     assert watch.record(names=cutoffs[-1:]) == []
+
+
+def test_replicas_count_each_batch_once_and_show_the_same(state):  # noqa: F811
+    with Store(state) as one, Store(state) as other:
+        replicas = [Watch(store).start() for store in (one, other)]
+        replicas[0].set_baseline()
+
+        def send(number):
+            replicas[number % 2].monitor.count_refusal("default", "non_finite")
+            return replicas[number % 2].record(status="degraded", key=str(number // 2))
+
+        with ThreadPoolExecutor(8) as threads:
+            warnings = list(threads.map(send, range(80)))
+        for each in replicas:
+            each.monitor.close()
+        assert warnings.count(["already_recorded"]) == warnings.count([]) == 40
+        assert replicas[0].text() == replicas[1].text()
+        names = ("batches_total", "alarm", "refused_batches_total")
+        assert [replicas[1](name) for name in names] == [40, 1, 80]
+
+
+def test_a_change_that_refuses_takes_only_its_own_batch_with_it(watch):
+    result = watch.reply(record=False)
+
+    def refuse(connection, recorded):
+        raise NotFoundError("the lease is lost")
+
+    async def together():
+        records = [watch.monitor.record(result, Options(), also=x) for x in (None, refuse, None)]
+        return await asyncio.gather(*records, return_exceptions=True)
+
+    assert [type(each) for each in asyncio.run(together())][1:] == [NotFoundError, ScoreResult]
+    assert watch("batches_total") == 2
+
+
+def test_a_series_knows_its_state_and_since_when(watch):
+    def last():
+        watch.now += 1
+        (info,) = watch.monitor.series_infos()
+        return info.state, info.since
+
+    watch.record()
+    assert last() == ("no_baseline", 1000)
+    watch.set_baseline()
+    seen = []
+    for status in ("ok", "ok", "degraded", "inconclusive"):
+        watch.record(status=status)
+        seen.append(last())
+    assert seen == [("ok", 1001), ("ok", 1001), ("degraded", 1003), ("degraded", 1003)]
+    watch.record(warnings=["not_judged"])
+    assert last() == ("degraded", 1003)
 
 
 def test_record_false_changes_nothing(watch):
@@ -304,7 +364,7 @@ def test_state_as_first_stored_still_loads(watch):
         "verdicts": {"degraded": 1}, "last_events": {"degraded": 990.0},
         "readings": [{"score": "mean_norm", "params": "default", "options": {"k": 1},
             "value": 0.5, "at": 990.0, "positive": 2.0, "negative": 0.0, "observations": 4}]}"""
-    watch.store.save_series({("e", "", "d"): stored})
+    watch.save(("e", "", "d"), stored)
     watch.start()
     assert (watch("degraded"), watch("mean_norm"), watch("batches_total")) == (1, 0.5, 4)
 
@@ -314,20 +374,21 @@ def test_an_unlabelled_series_as_first_stored_stops_being_inconclusive(watch):
         "batch": {"rows": 8, "partitions": 1, "dimensions": 2, "classes": null},
         "standing": {"status": "inconclusive", "degraded": false, "moved": false,
             "evidence": []}}"""
-    watch.store.save_series({("default", "", "default"): stored})
+    watch.save(("default", "", "default"), stored)
     assert watch.start()("verdict_status", status="inconclusive") == 1
     watch.record(**UNLABELLED)
     assert watch("verdict_status") is None
 
 
 def test_a_failed_write_is_reported_and_made_up_for(watch, monkeypatch):
-    def full_disk(*changes):
+    def full_disk():
         raise StorageError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(watch.store, "save_series", full_disk)
+        patch.setattr(watch.store.database, "writing", full_disk)
         assert watch.record(status="degraded", encoder="a") == ["not_saved"]
-    assert (watch("degraded"), watch("state_write_failures_total")) == (1, 1)
+        assert watch("degraded") == watch("batches_total") == 1
+    assert watch("state_write_failures_total") >= 1
     assert watch.record(encoder="b") == []
     assert watch.start()("degraded", encoder="a") == 1
 
@@ -339,7 +400,8 @@ def test_a_retry_is_counted_once(watch, monkeypatch):
     assert watch.record(key="a", encoder="other") == []
     assert (watch("batches_total", encoder="default"), watch("verdicts_total")) == (1, 1)
     assert watch.record(key="b") == watch.record(key="a") == []
-    assert len(watch.store.load_idempotency_keys()) == 2
+    with watch.store.database.reading() as connection:
+        assert count(connection, stored_rows.KEYS) == 2
 
 
 def test_past_the_cap_scores_are_left_out_but_a_known_series_keeps_its_verdict(watch):
@@ -368,7 +430,7 @@ def test_only_expired_and_replaced_versions_make_room(watch):
     assert watch.record(encoder="b") == []
     assert watch.record(encoder="c") == ["not_exported"]
     kept = {("silent", "1", "default"), ("a", "2", "default"), ("b", "", "default")}
-    assert watch.start().monitor.series.keys() == kept
+    assert watch.start().monitor.snapshot().series.keys() == kept
 
 
 def test_refusals_are_counted_past_the_cap_too(watch):

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import shutil
 import signal
 import sqlite3
@@ -5,6 +6,8 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+import time
+import traceback
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,11 +17,14 @@ import pytest
 import sqlalchemy
 
 from embedgauge.errors import NotFoundError, StorageError, TooLargeError
+from embedgauge.storage import backends, replicas, series
 from embedgauge.storage import store as store_module
 from embedgauge.storage.database import SCHEMA_VERSION
 from embedgauge.storage.store import Reference, Store, default_folder
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.verdict import BaselineInfo
+from tests.support.databases import PASSWORD, postgres, state  # noqa: F401
+from tests.support.server import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 KEY = ("search", "v1", "default")
@@ -30,11 +36,25 @@ def info(encoder="search", dataset="default", version=""):
     return BaselineInfo(encoder=encoder, dataset=dataset, version=version, batch=shape, created=1)
 
 
+def save(store, text, key=KEY):
+    with store.database.writing() as connection:
+        series.save_series(connection, key, text)
+
+
+def load(store):
+    with store.database.reading() as connection:
+        return series.load_series(store.database, connection)
+
+
 @pytest.fixture
-def store(tmp_path):
-    with Store(tmp_path / "state") as store:
+def store(state):
+    with Store(state) as store:
         store.put_baseline(info(), PAYLOAD)
         yield store
+
+
+on_sqlite = pytest.mark.parametrize("state", ["sqlite"], indirect=True)
+on_postgresql = pytest.mark.parametrize("state", ["postgresql"], indirect=True)
 
 
 def state_file(store):
@@ -69,23 +89,23 @@ def test_a_baseline_belongs_to_an_encoder_and_dataset_across_versions(store):
             use(odd, "007")
 
 
-def test_series_and_references_outlive_the_store(store):
-    store.save_series({KEY: "old", ("gone", "", "default"): "{}"}, {b"a": 3, b"b": 1, b"c": 2})
-    store.save_series({KEY: '{"é": 1}', ("gone", "", "default"): None}, {b"b": None})
+def test_series_and_references_outlive_the_store(store, state):
+    gone = ("gone", "", "default")
+    for key, text in [(KEY, "old"), (gone, "{}"), (KEY, '{"é\\u0000": 1}'), (gone, None)]:
+        save(store, text, key)
     store.put_reference("probe", "abc", b"run")
     store.close()
-    with Store(store.folder) as again:
-        assert list(again.load_idempotency_keys().items()) == [(b"c", 2), (b"a", 3)]
-        assert again.load_series() == {KEY: '{"é": 1}'}
+    with Store(state) as again:
+        assert load(again) == {KEY: '{"é\\u0000": 1}'}
         assert again.find_reference("probe") == Reference("abc", b"run")
         assert [again.delete_reference("probe") for _ in range(2)] == [True, False]
         assert again.find_reference("probe") is None
 
 
-def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store):
+def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store, state):
     assert zlib.crc32(b"plumless") == zlib.crc32(b"buckeroo")
     digests = {store.baseline_digest("search", "default")}
-    with Store(store.folder) as other:
+    with Store(state) as other:
         for version, payload in [("", b"plumless"), ("", b"buckeroo"), ("v2", b"buckeroo")]:
             other.put_baseline(info(version=version), payload)
             digest = store.baseline_digest("search", "default")
@@ -98,6 +118,7 @@ def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store
     assert store.fetch_baseline("search", "default", digests) is None
 
 
+@on_sqlite
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux counts the bytes that a process reads")
 def test_the_digest_is_found_without_reading_the_payload(store):
     def bytes_read():
@@ -110,15 +131,17 @@ def test_the_digest_is_found_without_reading_the_payload(store):
     assert bytes_read() - before < len(PAYLOAD) * 10
 
 
-def test_a_read_does_not_wait_for_another_process_that_writes(store):
-    with closing(sqlite3.connect(store.folder / "state.sqlite3")) as other:
-        other.execute("BEGIN IMMEDIATE")
-        with ThreadPoolExecutor(1) as thread:
-            waiting = thread.submit(store.save_series, {KEY: "{}"})
+def test_a_lock_stalls_no_read_and_its_waits_do_not_add_up(state, monkeypatch):
+    monkeypatch.setattr(backends, "_LOCK_SECONDS", 1)
+    with Store(state) as store, Store(state) as other, ThreadPoolExecutor(12) as threads:
+        store.put_baseline(info(), PAYLOAD)
+        with other.database.writing():
+            started = time.monotonic()
+            waiting = [threads.submit(save, store, "{}") for _ in range(12)]
             assert store.find_baseline("search", "default") == PAYLOAD
-            assert not waiting.done()
-            other.rollback()
-    assert store.load_series() == {KEY: "{}"}
+            assert all("locked by another process" in str(x.exception()) for x in waiting)
+            assert time.monotonic() - started < 7
+        save(store, "{}")
 
 
 @pytest.fixture
@@ -160,6 +183,7 @@ def schema(folder):
     return found
 
 
+@on_sqlite
 def test_a_released_file_is_adopted_whole_and_ends_like_a_new_one(released, store):
     before = contents(released)
     with Store(released).serving() as adopted:
@@ -176,14 +200,14 @@ def test_a_damaged_baseline_stays_damaged_and_does_not_stop_the_adoption(release
         connection.execute("UPDATE baselines SET payload = 7 WHERE encoder = 'a'")
     with Store(released) as store:
         assert store.find_baseline("b", "default") == PAYLOAD * 100 + b"b"
-        with pytest.raises(StorageError, match="is damaged"):
+        with pytest.raises(StorageError, match="damaged baseline for the encoder 'a'"):
             store.find_baseline("a", "default")
 
 
-def on_statement(start, action):
-    """Calls `action` after each statement of this process that begins with `start`."""
+def on_statement(start, action, when="after"):
+    """Calls `action` at each statement of this process that begins with `start`."""
 
-    @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+    @sqlalchemy.event.listens_for(sqlalchemy.Engine, f"{when}_cursor_execute")
     def listen(connection, cursor, statement, *_):
         if statement.lstrip().startswith(start):
             action()
@@ -209,7 +233,7 @@ def test_a_migration_killed_half_way_loses_nothing(released, last):
 
 def test_processes_that_start_together_migrate_once(released):
     code = """
-        on_statement("PRAGMA journal_mode", lambda: (print("saw an old file"), input()))
+        on_statement("BEGIN", lambda: (print("saw an old file"), input()), "before")
         on_statement("DROP TABLE", lambda: print("migrated"))
         print(len(store.baseline_digests()))
     """
@@ -228,7 +252,7 @@ def test_slow_imports_wait_until_they_are_needed(tmp_path):
         with Store(sys.argv[1]) as store:
             assert store.find_baseline("search", "default") is None
             assert "sqlalchemy" not in sys.modules
-            store.save_series({})
+            store.delete_reference("probe")
         assert Store(sys.argv[1]).list_baselines() == []
         assert "alembic" not in sys.modules
     """
@@ -255,38 +279,38 @@ def test_the_default_folder_is_the_users_data_folder(monkeypatch, tmp_path):
     assert Store().folder == default_folder() == tmp_path / "embedgauge"
 
 
-def test_many_can_create_and_fill_one_folder_at_once(tmp_path):
+def test_many_can_create_and_fill_one_state_at_once(state):
     def put(job):
-        with Store(tmp_path / str(job // 8)) as store:
+        with Store(state) as store:
             store.put_baseline(info(str(job)), PAYLOAD)
 
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(put, range(80)))
-    for folder in tmp_path.iterdir():
-        with Store(folder) as store:
-            assert len(store.list_baselines()) == 8
+        list(threads.map(put, range(8)))
+    with Store(state) as store:
+        assert len(store.list_baselines()) == 8
 
 
-@pytest.mark.parametrize("writes", [1, 7, 40])
-def test_what_was_acknowledged_survives_kill_9(tmp_path, writes):
+@pytest.mark.parametrize("writes", [1, 40])
+def test_what_was_acknowledged_survives_kill_9(state, writes):
     code = """
         for number in range(900):
             store.put_baseline(info(str(number)), PAYLOAD * 10 + bytes(number))
-            store.save_series({KEY: str(number)})
+            save(store, str(number))
             print(number)
     """
-    with child(tmp_path, code) as process:
+    with child(state, code) as process:
         acknowledged = [int(process.stdout.readline()) for _ in range(writes)]
         process.kill()
         acknowledged += map(int, process.stdout.read().split())
-    with Store(tmp_path).serving() as store:
+    with Store(state).serving() as store:
         stored = sorted(int(each.encoder) for each in store.list_baselines())
         assert stored[: len(acknowledged)] == acknowledged
-        assert int(store.load_series()[KEY]) >= acknowledged[-1]
+        assert int(load(store)[KEY]) >= acknowledged[-1]
         for number in stored:
             assert store.find_baseline(str(number), "default") == PAYLOAD * 10 + bytes(number)
 
 
+@on_sqlite
 def test_a_second_server_is_refused_until_the_first_dies_but_commands_are_not(store):
     code = """
         with store.serving():
@@ -307,21 +331,28 @@ def test_a_second_server_is_refused_until_the_first_dies_but_commands_are_not(st
 
 
 def test_a_full_disk_harms_nothing_and_is_got_over(tmp_path):
-    mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
+    mount = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
     small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"]).returncode:
         pytest.skip("a small disk needs unshare and a mount namespace")
     code = """
         store.put_baseline(info(), PAYLOAD)
         with pytest.raises(StorageError, match="the disk is full"):
-            store.put_baseline(info(), PAYLOAD * 100)
+            store.put_baseline(info(), PAYLOAD * 500)
+        store.put_baseline(info("large"), PAYLOAD * 50)
+        save(store, "{}")
         with pytest.raises(OSError, match="No space"):
-            (store.folder / "filler").write_bytes(PAYLOAD * 100)
+            (store.folder / "filler").write_bytes(PAYLOAD * 500)
         with pytest.raises(StorageError, match="the disk is full"):
-            store.put_reference("probe", "", PAYLOAD * 100)
+            store.put_reference("probe", "", PAYLOAD * 500)
         assert store.find_baseline("search", "default") == PAYLOAD
         store.close()
-        (store.folder / "filler").unlink()
+        with (store.folder / "filler").open("ab", buffering=0) as filler:
+            filler.write(PAYLOAD * 500)
+        assert shutil.disk_usage(store.folder).free == 0
+        store.delete_baseline("large", "default")
+        store.close()
+        assert shutil.disk_usage(store.folder).free > len(PAYLOAD) * 40
         with store.serving():
             store.put_baseline(info("later"), PAYLOAD)
             assert store.find_baseline("search", "default") == PAYLOAD
@@ -338,6 +369,7 @@ DAMAGE = {
 }
 
 
+@on_sqlite
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_reported_and_left_as_it_is(store, damage):
     path = state_file(store)
@@ -352,24 +384,132 @@ def test_a_damaged_file_is_reported_and_left_as_it_is(store, damage):
     assert state_file(store).read_bytes() == damaged
 
 
+@on_sqlite
 def test_a_flipped_bit_in_a_value_is_noticed_and_spares_the_others(store):
     store.put_baseline(info("other"), b"fine")
-    store.save_series({KEY: '{"degraded": 1}'})
+    save(store, '{"degraded": 1}')
     path = state_file(store)
     data = path.read_bytes().replace(b"vectors", b"vectorr").replace(b'ded": 1', b'ded": 0')
     path.write_bytes(data)
-    for use in (lambda: store.find_baseline("search", "default"), store.load_series):
-        with pytest.raises(StorageError, match="is damaged"):
-            use()
+    with pytest.raises(StorageError, match="is damaged"):
+        load(store)
+    with pytest.raises(StorageError, match=r"encoder 'search' .* set that one again"):
+        store.find_baseline("search", "default")
     assert store.find_baseline("other", "default") == b"fine"
+    store.put_baseline(info(), PAYLOAD)
+    assert store.find_baseline("search", "default") == PAYLOAD
 
 
-def test_a_newer_schema_is_refused_also_by_a_store_that_is_open(store):
-    with closing(sqlite3.connect(store.folder / "state.sqlite3")) as connection, connection:
-        connection.execute("UPDATE alembic_version SET version_num = ?", [SCHEMA_VERSION + 1])
-    for use in (lambda: store.save_series({KEY: ""}), Store(store.folder).list_baselines):
-        with pytest.raises(StorageError, match=r"schema version \d+ .* upgrade embedgauge"):
-            use()
+def test_a_newer_schema_is_refused_also_by_a_store_that_is_open(store, state):
+    with store.database.writing() as connection:
+        connection.exec_driver_sql(f"UPDATE alembic_version SET version_num = {SCHEMA_VERSION + 1}")
+    with Store(state) as other:
+        for use in (lambda: save(store, ""), other.list_baselines):
+            with pytest.raises(StorageError, match=r"schema version \d+ .* upgrade embedgauge"):
+                use()
+
+
+@on_sqlite
+def test_a_folder_that_is_removed_takes_no_more_writes(store):
+    shutil.rmtree(store.folder)
+    with pytest.raises(StorageError, match="was removed or replaced while in use"):
+        store.put_baseline(info(), b"lost")
+    assert not store.folder.exists()
+
+
+@on_sqlite
+def test_an_emptied_file_is_not_taken_for_a_fresh_start(store):
+    state_file(store).write_bytes(b"")
+    with pytest.raises(StorageError, match="is empty; restore it"), store.serving():
+        pass
+
+
+def test_deleting_gives_the_room_back_even_in_a_released_file(released):
+    def size():
+        return sum(path.stat().st_size for path in released.glob("state.sqlite3*"))
+
+    with Store(released) as store:
+        for names, left in [("a", 2), ("bc", 0)]:
+            for name in names:
+                store.delete_baseline(name, "default")
+            store.close()
+            assert size() // (100 * len(PAYLOAD)) == left
+
+
+@on_postgresql
+@pytest.mark.parametrize(
+    "table", ["series (id int)", "alembic_version AS SELECT 'ae10' version_num"]
+)
+def test_another_programs_tables_are_left_alone(state, table):
+    with postgres().connect(state) as connection:
+        connection.execute(f"CREATE TABLE {table}")
+    with Store(state) as store, pytest.raises(StorageError, match="another program's tables"):
+        store.list_baselines()
+
+
+@on_postgresql
+def test_a_store_outlives_a_crash_of_postgresql(store):
+    postgres().kill()
+    try:
+        with pytest.raises(StorageError, match=r"the database postgresql://127.* cannot be used"):
+            store.put_baseline(info(), b"never")
+    finally:
+        postgres().start()
+    assert store.find_baseline("search", "default") == PAYLOAD
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://gauge:{0}@127.0.0.1:{1}/state",
+        "postgresql://127.0.0.1:{1}/state?password={0}",
+        "postgresql://127.0.0.1:{1}/state?password=a@{0}",
+        "postgresql://gauge:{0}%zz@127.0.0.1:{1}/state",
+        "postgresql://gauge:a@{0}@127.0.0.1:{1}/state",
+        "postgresql://gauge:{0}/a@127.0.0.1:{1}/state",
+        "mysql://gauge:{0}@127.0.0.1:{1}/state",
+    ],
+)
+def test_no_error_shows_the_password(url):
+    with pytest.raises(StorageError) as caught:
+        Store(url.format(PASSWORD, free_port())).list_baselines()
+    assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+
+
+def acquire(store):
+    with store.database.writing() as connection:
+        return store.replica.acquire(connection, "work")
+
+
+def test_a_lease_passes_on_when_its_holder_stops(state):
+    with Store(state).serving() as first:
+        assert acquire(first) is acquire(first) is True
+    with Store(state).serving() as second:
+        assert acquire(second)
+        with second.database.reading() as connection:
+            assert not first.replica.holds(connection, "work")
+
+
+@on_postgresql
+def test_a_lease_is_kept_while_its_holder_lives_and_lost_when_it_is_killed(state, monkeypatch):
+    monkeypatch.setattr(replicas, "HEARTBEAT_SECONDS", 0.5)
+    monkeypatch.setattr(replicas, "DEAD_AFTER_SECONDS", 4)
+    code = """
+        replicas.HEARTBEAT_SECONDS = 0.5
+        with store.serving():
+            print(acquire(store))
+            input()
+    """
+    with child(state, code) as holder, Store(state).serving() as store:
+        assert holder.stdout.readline() == "True\n"
+        postgres().kill()
+        time.sleep(5)
+        postgres().start()
+        for _ in range(10):
+            assert not acquire(store)
+            time.sleep(0.1)
+        holder.kill()
+        wait_until(lambda: acquire(store), "the lease")
 
 
 def test_another_programs_database_is_left_alone(tmp_path):

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.exporter.series import Series, VerdictState
 from embedgauge.scores.table import SCORES
-from embedgauge.storage.store import series_labels
+from embedgauge.storage.series import series_labels
 from embedgauge.verdict.alarm import progress
 from embedgauge.wire.verdict import Status
 
@@ -57,7 +57,8 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "score_sets": "Score sets exported",
     "max_score_sets": "The limit on score sets",
     "unexported_batches_total": "Batches whose scores were left out because of that limit",
-    "state_write_failures_total": "Failed attempts to save the series",
+    "state_write_failures_total": "Failed attempts to save the state",
+    "state_readable": "0 if the database could not be read, so that the other metrics may be old",
 }
 
 
@@ -83,20 +84,22 @@ class MonitorCollector(Collector):
 
     def _points(self) -> Iterator[Point]:
         monitor, oldest = self._monitor, self._monitor.oldest
-        for key, series, has_baseline in monitor.snapshot():
+        found = monitor.snapshot()
+        for key, series in found.series.items():
             labels = series_labels(key)
-            yield "has_baseline", labels, has_baseline
+            yield "has_baseline", labels, found.has_baseline(key)
             yield from _scores(labels, series.since(oldest))
             yield from _last_batch(labels, series)
             yield from _verdicts(labels, series, oldest)
-        for (encoder, code), refusals in monitor.refusals.copy().items():
+        for (encoder, code), refusals in found.refusals.items():
             labels = {"encoder": encoder, "code": code}
             yield "refused_batches_total", labels, refusals.total
             yield "last_refused_timestamp_seconds", labels, refusals.last
-        yield "score_sets", {}, monitor.count_score_sets()
+        yield "score_sets", {}, monitor.count_score_sets(found.series)
         yield "max_score_sets", {}, monitor.max_score_sets
         yield "unexported_batches_total", {}, monitor.unexported
-        yield "state_write_failures_total", {}, monitor.journal.failures
+        yield "state_write_failures_total", {}, monitor.write_failures
+        yield "state_readable", {}, found.fresh
 
 
 def _scores(labels: dict[str, str], series: Series) -> Iterator[Point]:

@@ -1,38 +1,77 @@
-"""Decides what is remembered of each batch: once only, within the cap, and across restarts."""
+"""Decides what is remembered of each batch: once only, within the cap, and by every replica.
+
+The database is the truth. What it could not take waits in memory, shows in /metrics meanwhile,
+and is written once the database is back.
+"""
 
 import asyncio
 import hashlib
+import itertools
 import logging
+import os
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar, get_args
 
+import sqlalchemy as sa
 from pydantic import ValidationError
 
 from embedgauge.errors import NotFoundError, StorageError, quote
 from embedgauge.exporter.series import MAX_SEARCH_READINGS, Series
+from embedgauge.exporter.writer import Writer
 from embedgauge.scores.table import Params
-from embedgauge.storage.store import SeriesKey, Store
+from embedgauge.storage import series as stored
+from embedgauge.storage.database import delete
+from embedgauge.storage.series import RefusalKey, Refusals, SeriesKey
+from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Notice
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.series import SeriesInfo, SeriesState
 
 REMEMBERED_KEYS = 100_000
+MAX_UNSAVED_BATCHES = 5_000
+# Of those that waited, so many are written with each batch or scrape.
+_CATCH_UP_BATCHES = 250
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+Also = Callable[[sa.Connection, ScoreResult], object]
 
-class Refusals(NamedTuple):
-    total: int
-    last: float
+
+@dataclass(frozen=True)
+class Snapshot:
+    series: dict[SeriesKey, Series]
+    # Digests, by encoder and dataset.
+    baselines: dict[tuple[str, str], str]
+    refusals: dict[RefusalKey, Refusals]
+    # False where it is the last one that could be read.
+    fresh: bool = True
+
+    def has_baseline(self, key: SeriesKey) -> bool:
+        return (key[0], key[2]) in self.baselines or self.series[key].standing is not None
+
+
+@dataclass(frozen=True)
+class _Batch:
+    # Of its idempotency key. A commit may succeed unheard, so even a batch without one gets one.
+    digest: bytes
+    result: ScoreResult
+    params: Params
+    baseline: str | None
+    at: float
+
+    @property
+    def key(self) -> SeriesKey:
+        return self.result.encoder, self.result.version, self.result.dataset
 
 
 class Monitor:
-    """Changed only on the event loop. Other threads may read copies of `series` and `refusals`."""
-
     def __init__(
         self,
         store: Store,
@@ -41,46 +80,74 @@ class Monitor:
         max_score_sets: int,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        try:
-            stored = store.load_series().items()
-            self.series = {key: Series.model_validate_json(text) for key, text in stored}
-        except ValidationError as error:
-            raise StorageError(f"{store.folder} holds series that cannot be read") from error
-        self.journal = SeriesWriter(store)
-        self.refusals: dict[tuple[str, str], Refusals] = {}
-        self.unexported = 0
         self.max_score_sets = max_score_sets
+        self.unexported = 0
+        self._store = store
         self._score_ttl = score_ttl
         self._clock = clock
-        self._store = store
-        self._seen = OrderedDict(store.load_idempotency_keys())
-        self._unsaved_keys: dict[bytes, float | None] = {}
+        self._writer = Writer(store.database)
+        self._batches = itertools.count()
+        # Each series' last JSON, so that it is parsed only if another replica has changed it.
+        self._parsed: dict[SeriesKey, tuple[str, Series]] = {}
+        self._unsaved: dict[bytes, _Batch] = {}
+        self._unsaved_refusals: dict[RefusalKey, Refusals] = {}
+        self._catching_up: Future[Any] | None = None
+        self._turn = threading.RLock()
+        # For /metrics while the database is away.
+        self._last_read = self._read()
+
+    @property
+    def journal(self) -> "Monitor":
+        return self
 
     @property
     def oldest(self) -> float:
         """Scores from before this time have expired."""
         return self._clock() - self._score_ttl
 
-    def count_score_sets(self) -> int:
+    @property
+    def write_failures(self) -> int:
+        return self._writer.failures
+
+    def count_score_sets(self, series: dict[SeriesKey, Series]) -> int:
         """A series whose scores have expired still counts as one: its state is exported."""
         oldest = self.oldest
-        return sum(len(series.score_sets(oldest)) or 1 for series in list(self.series.values()))
+        return sum(len(each.score_sets(oldest)) or 1 for each in series.values())
 
-    def snapshot(self) -> list[tuple[SeriesKey, Series, bool]]:
-        """Each series against today's baseline, whoever set it, and whether it has one. Blocks."""
-        # Series first: one that was judged by a newer baseline than these would look replaced.
-        series = self.series.copy()
+    def snapshot(self) -> Snapshot:
+        """Each series against today's baseline, whoever set it. Blocks."""
+        if catching_up := self._catch_up():
+            wait([catching_up], timeout=0.5)
         try:
-            baselines = self._store.baseline_digests()
+            found = self._last_read = self._read()
         except StorageError as error:
-            logger.error("The baselines were not read", extra={"detail": error.detail})
-            return [(key, each, each.standing is not None) for key, each in series.items()]
-        found = []
-        for key, each in series.items():
-            baseline = baselines.get((key[0], key[2]))
-            current = each.against(baseline)
-            found.append((key, current, bool(baseline or current.standing)))
-        return found
+            logger.error("The state was not read", extra={"detail": error.detail})
+            found = replace(self._last_read, fresh=False)
+        series, refusals = dict(found.series), dict(found.refusals)
+        with self._turn:
+            batches, refused = list(self._unsaved.values()), dict(self._unsaved_refusals)
+        for batch in batches:
+            self._apply(series, batch)
+        self._add_refusals(refusals, refused)
+        if found.fresh:
+            series = {
+                key: each.against(found.baselines.get((key[0], key[2])))
+                for key, each in series.items()
+            }
+        return replace(found, series=series, refusals=refusals)
+
+    def series_infos(self) -> list[SeriesInfo]:
+        """The gravest first. Blocks."""
+        found, gravity = self.snapshot(), get_args(SeriesState).index
+        infos = [
+            series.info(key, has_baseline=found.has_baseline(key))
+            for key, series in sorted(found.series.items())
+        ]
+        return sorted(infos, key=lambda info: gravity(info.state))
+
+    async def write(self, change: Callable[[sa.Connection], _T]) -> _T:
+        """Makes `change` in the next commit. It may be run more than once."""
+        return await asyncio.wrap_future(self._writer.submit(change))
 
     async def record(
         self,
@@ -89,132 +156,248 @@ class Monitor:
         idempotency_key: str | None = None,
         *,
         baseline: str | None = None,
+        also: Also | None = None,
     ) -> ScoreResult:
-        """Exports and saves a result. Returns it with its alarm, and warns of what was not done.
+        """Counts a result. Returns it with its alarm, and warns of what was not done.
 
-        `baseline` is the digest of the one that judged it; a probe has none.
+        `baseline` is the digest of the one that judged it; a probe has none. `also` writes in the
+        same transaction, and not at all where the reply says `not_saved`.
         """
         key = (result.encoder, result.version, result.dataset)
         if not options.record:
-            return self._with_alarm(result, key, baseline)
-        notices, dropped = [], self._make_room(key, options.params)
-        fits = self._fits(key, options.params)
-        if idempotency_key and self._was_seen(idempotency_key, key):
-            message = "a batch with this Idempotency-Key was already counted in the metrics"
-            notices.append(Notice(code="already_recorded", message=message))
-        else:
-            self._apply(key, result, options.params if fits else None, baseline)
-        if reason := self._why_not_exported(key, result, options.params, fits=fits):
-            notices.append(Notice(code="not_exported", message=reason))
-        result = self._with_alarm(result, key, baseline)
-        if error := await self._save([key, *dropped]):
-            message = f"a restart would lose this batch's metrics: {error.detail}"
-            notices.append(Notice(code="not_saved", message=message))
-        return result.model_copy(update={"warnings": [*result.warnings, *notices]})
+            return await asyncio.to_thread(self._with_stored_alarm, result, key, baseline)
+        named = repr((idempotency_key, key)).encode() if idempotency_key else os.urandom(16)
+        digest = hashlib.blake2b(named, digest_size=16).digest()
+        batch = _Batch(digest, result, options.params, baseline, self._clock())
+
+        def change(connection: sa.Connection) -> ScoreResult:
+            recorded = self._count(connection, batch)
+            if also:
+                also(connection, recorded)
+            return recorded
+
+        self._catch_up()
+        done = self._writer.submit(change)
+        done.add_done_callback(partial(self._note_outcome, batch))
+        try:
+            return await asyncio.wrap_future(done)
+        except StorageError as error:
+            message = f"this batch is not stored, and a restart would lose it: {error.detail}"
+            return _warned(result, Notice(code="not_saved", message=message))
 
     def count_refusal(self, encoder: str | None, code: str) -> None:
-        """Past the cap a new encoder's refusals are still counted, but without its name."""
-        key = (encoder or "", code)
-        if key not in self.refusals and len(self.refusals) >= self.max_score_sets:
-            key = ("", code)
-        earlier = self.refusals.get(key, Refusals(0, 0))
-        self.refusals[key] = Refusals(earlier.total + 1, self._clock())
+        with self._turn:
+            self._add_refusals(
+                self._unsaved_refusals, {(encoder or "", code): Refusals(1, self._clock())}
+            )
+        self._catch_up()
 
     async def forget_verdicts(self, encoder: str, dataset: str) -> None:
         """Without a baseline no later verdict could ever clear an alert."""
-        keys = self._matching(encoder, None, dataset)
-        for key in keys:
-            self.series[key] = self.series[key].model_copy(update={"standing": None})
-        if error := await self._save(keys):
-            raise error
+
+        def change(connection: sa.Connection) -> None:
+            for key, series in self._load(connection, encoder=encoder, dataset=dataset).items():
+                self._save(connection, key, series.model_copy(update={"standing": None}))
+
+        await self.write(change)
 
     async def delete(self, encoder: str, version: str | None, dataset: str | None) -> None:
         """Removes an encoder's series, or only those of one version or dataset."""
-        keys = self._matching(encoder, version, dataset)
-        whole_encoder = version is None and dataset is None
-        refused = [key for key in self.refusals if key[0] == encoder and whole_encoder]
-        if not keys and not refused:
+        given = {"version": version, "dataset": dataset}
+        labels = {"encoder": encoder} | {k: v for k, v in given.items() if v is not None}
+
+        def matches(key: SeriesKey) -> bool:
+            return labels.items() <= stored.series_labels(key).items()
+
+        def change() -> bool:
+            if catching_up := self._catch_up():
+                wait([catching_up])
+            with self._store.database.writing(freeing=True) as connection:
+                found = delete(connection, stored.SERIES, **labels)
+                if len(labels) == 1:
+                    found += delete(connection, stored.REFUSALS, encoder=encoder)
+            with self._turn:
+                unsaved = len(self._unsaved)
+                self._unsaved = {d: b for d, b in self._unsaved.items() if not matches(b.key)}
+                return bool(found or unsaved > len(self._unsaved))
+
+        if not await asyncio.to_thread(change):
             raise NotFoundError(f"no series of the encoder {quote(encoder)} matches")
-        for key in keys:
-            del self.series[key]
-        for refusal in refused:
-            del self.refusals[refusal]
-        if error := await self._save(keys):
-            raise error
 
-    def _matching(self, encoder: str, version: str | None, dataset: str | None) -> list[SeriesKey]:
-        return [
-            key
-            for key in self.series
-            if key[0] == encoder and version in (None, key[1]) and dataset in (None, key[2])
-        ]
+    def close(self) -> None:
+        """Tries once more to write what waits."""
+        while (catching_up := self._catch_up()) and not catching_up.exception():
+            pass
+        self._writer.close()
 
-    def _with_alarm(self, result: ScoreResult, key: SeriesKey, baseline: str | None) -> ScoreResult:
-        if result.verdict is None or baseline is None or key not in self.series:
+    def _read(self) -> Snapshot:
+        # Series first: one that was judged by a newer baseline than these would look replaced.
+        with self._store.database.reading() as connection:
+            series, refusals = self._load(connection), stored.load_refusals(connection)
+        for key in self._parsed.copy().keys() - series.keys():
+            self._parsed.pop(key, None)
+        return Snapshot(series, self._store.baseline_digests(), refusals)
+
+    def _load(self, connection: sa.Connection, **labels: str) -> dict[SeriesKey, Series]:
+        found = {}
+        for key, text in stored.load_series(self._store.database, connection, **labels).items():
+            known = self._parsed.get(key)
+            if known is None or known[0] != text:
+                try:
+                    known = self._parsed[key] = text, Series.model_validate_json(text)
+                except ValidationError as error:
+                    raise self._store.database.error("holds series that cannot be read") from error
+            found[key] = known[1]
+        return found
+
+    def _save(self, connection: sa.Connection, key: SeriesKey, series: Series | None) -> None:
+        text = series.model_dump_json() if series else None
+        stored.save_series(connection, key, text)
+        if series and text:
+            self._parsed[key] = text, series
+
+    def _count(self, connection: sa.Connection, batch: _Batch) -> ScoreResult:
+        key, result = batch.key, batch.result
+        before = self._load(connection, **stored.series_labels(key))
+        if not self._has_score_set(before, batch):
+            before = self._load(connection)
+        series, notices = dict(before), []
+        if stored.remember_key(connection, batch.digest):
+            fits = self._apply(series, batch)
+        else:
+            fits = self._fits(series, batch)
+            message = "a batch with this Idempotency-Key was already counted in the metrics"
+            notices.append(Notice(code="already_recorded", message=message))
+        for each in before.keys() | series.keys():
+            if series.get(each) is not before.get(each):
+                self._save(connection, each, series.get(each))
+        if next(self._batches) % max(1, REMEMBERED_KEYS // 100) == 0:
+            stored.forget_old_keys(connection, REMEMBERED_KEYS)
+        if reason := self._why_not_exported(series.get(key), batch, fits=fits):
+            notices.append(Notice(code="not_exported", message=reason))
+        return _warned(_with_alarm(result, series.get(key), batch.baseline), *notices)
+
+    def _note_outcome(self, batch: _Batch, done: Future[ScoreResult]) -> None:
+        if done.exception() is None:
+            codes = {notice.code for notice in done.result().warnings}
+            self.unexported += "not_exported" in codes and "already_recorded" not in codes
+            if known := self._parsed.get(batch.key):
+                self._last_read.series[batch.key] = known[1]
+        elif isinstance(done.exception(), StorageError):
+            result = batch.result.model_copy(update={"explanation": None})
+            with self._turn:
+                self._unsaved.setdefault(batch.digest, replace(batch, result=result))
+                if len(self._unsaved) > MAX_UNSAVED_BATCHES:
+                    del self._unsaved[next(iter(self._unsaved))]
+
+    def _catch_up(self) -> Future[Any] | None:
+        """Starts to write what waits in memory, unless that is under way. None if nothing waits."""
+        with self._turn:
+            if self._catching_up or not (self._unsaved or self._unsaved_refusals):
+                return self._catching_up
+            batches = list(itertools.islice(self._unsaved.values(), _CATCH_UP_BATCHES))
+            refused = dict(self._unsaved_refusals)
+            noted = self._catching_up = Future()
+
+            def change(connection: sa.Connection) -> None:
+                for batch in batches:
+                    self._count(connection, batch)
+                if refused:
+                    before = stored.load_refusals(connection)
+                    refusals = dict(before)
+                    self._add_refusals(refusals, refused)
+                    stored.save_refusals(connection, dict(refusals.items() - before.items()))
+
+            def note(done: Future[None]) -> None:
+                error = done.exception()
+                with self._turn:
+                    self._catching_up = None
+                    if not isinstance(error, StorageError):
+                        self._forget_unsaved(batches, refused)
+                if error and not isinstance(error, StorageError):
+                    logger.error("Batches or refusals were dropped", exc_info=error)
+                if error is None:
+                    self._catch_up()
+                    noted.set_result(None)
+                else:
+                    noted.set_exception(error)
+
+            self._writer.submit(change).add_done_callback(note)
+            return noted
+
+    def _forget_unsaved(self, batches: list[_Batch], refused: dict[RefusalKey, Refusals]) -> None:
+        for batch in batches:
+            self._unsaved.pop(batch.digest, None)
+        for key, saved in refused.items():
+            total, last = self._unsaved_refusals.pop(key)
+            if total > saved.total:
+                self._unsaved_refusals[key] = Refusals(total - saved.total, last)
+
+    def _add_refusals(
+        self, refusals: dict[RefusalKey, Refusals], more: dict[RefusalKey, Refusals]
+    ) -> None:
+        """Past the cap a new encoder's refusals are still counted, but without its name."""
+        for (encoder, code), added in more.items():
+            named = (encoder, code) in refusals or len(refusals) < self.max_score_sets
+            key = (encoder if named else "", code)
+            total, last = refusals.get(key, (0, 0))
+            refusals[key] = Refusals(total + added.total, max(last, added.last))
+
+    def _with_stored_alarm(
+        self, result: ScoreResult, key: SeriesKey, baseline: str | None
+    ) -> ScoreResult:
+        if result.verdict is None:
             return result
-        verdict = result.verdict.model_copy(
-            update={"alarm": self.series[key].against(baseline).alarm}
+        try:
+            with self._store.database.reading() as connection:
+                series = self._load(connection, **stored.series_labels(key)).get(key)
+        except StorageError:
+            return result
+        return _with_alarm(result, series, baseline)
+
+    def _has_score_set(self, series: dict[SeriesKey, Series], batch: _Batch) -> bool:
+        if batch.key not in series:
+            return False
+        live = series[batch.key].score_sets(self.oldest)
+        return not live or batch.params in live
+
+    def _fits(self, series: dict[SeriesKey, Series], batch: _Batch) -> bool:
+        return (
+            self._has_score_set(series, batch)
+            or self.count_score_sets(series) < self.max_score_sets
         )
-        return result.model_copy(update={"verdict": verdict})
 
-    def _was_seen(self, idempotency_key: str, key: SeriesKey) -> bool:
-        digest = hashlib.blake2b(repr((idempotency_key, key)).encode(), digest_size=16).digest()
-        if digest in self._seen:
-            return True
-        self._seen[digest] = self._unsaved_keys[digest] = self._clock()
-        if len(self._seen) > REMEMBERED_KEYS:
-            self._unsaved_keys[self._seen.popitem(last=False)[0]] = None
-        return False
-
-    async def _save(self, changed: Iterable[SeriesKey]) -> StorageError | None:
-        keys, self._unsaved_keys = self._unsaved_keys, {}
-        return await self.journal.save({key: self.series.get(key) for key in changed}, keys)
-
-    def _fits(self, key: SeriesKey, params: Params) -> bool:
-        if series := self.series.get(key):
-            live = series.score_sets(self.oldest)
-            if not live or params in live:
-                return True
-        return self.count_score_sets() < self.max_score_sets
-
-    def _make_room(self, key: SeriesKey, params: Params) -> list[SeriesKey]:
-        """At the cap, drops expired versions that a later one has replaced.
+    def _make_room(self, series: dict[SeriesKey, Series], key: SeriesKey) -> None:
+        """Drops expired versions that a later one has replaced.
 
         The latest version of an encoder and dataset always stays: its silence is an alert.
         """
-        if self._fits(key, params):
-            return []
-        by_age = sorted(self.series, key=lambda other: self.series[other].last_scored)
+        by_age = sorted(series, key=lambda other: series[other].last_scored)
         latest = {(other[0], other[2]): other for other in [*by_age, key]}
-        dropped = [
-            other
-            for other in by_age
-            if self.series[other].last_scored < self.oldest and latest[other[0], other[2]] != other
-        ]
-        for other in dropped:
-            del self.series[other]
-        return dropped
+        for other in by_age:
+            if series[other].last_scored < self.oldest and latest[other[0], other[2]] != other:
+                del series[other]
 
-    def _apply(
-        self, key: SeriesKey, result: ScoreResult, params: Params | None, baseline: str | None
-    ) -> None:
-        """Without `params` the scores do not fit, yet a known series still takes the verdict."""
-        now = self._clock()
-        self.unexported += params is None
-        if params or key in self.series:
-            series = self.series.get(key) or Series(last_scored=now, batch=result.batch)
-            series = series.since(self.oldest).with_batch(result, baseline, now)
-            self.series[key] = series.with_scores(result, params, now) if params else series
+    def _apply(self, series: dict[SeriesKey, Series], batch: _Batch) -> bool:
+        """Whether the scores fit. If not, a known series still takes the verdict."""
+        if not self._fits(series, batch):
+            self._make_room(series, batch.key)
+        fits, result = self._fits(series, batch), batch.result
+        if fits or batch.key in series:
+            earlier = series.get(batch.key) or Series(last_scored=batch.at, batch=result.batch)
+            # Another replica's clock may be ahead, or this batch may have waited.
+            now = max(batch.at, earlier.last_scored)
+            later = earlier.since(self.oldest).with_batch(result, batch.baseline, now)
+            series[batch.key] = later.with_scores(result, batch.params, now) if fits else later
+        return fits
 
-    def _why_not_exported(
-        self, key: SeriesKey, result: ScoreResult, params: Params, *, fits: bool
-    ) -> str | None:
+    def _why_not_exported(self, series: Series | None, batch: _Batch, *, fits: bool) -> str | None:
         if not fits:
             return (
                 "these scores are not in /metrics, which holds its limit of "
                 f"{self.max_score_sets:,} score sets; DELETE /series or raise --max-score-sets"
             )
-        if key in self.series and (names := self.series[key].without_room(result, params)):
+        if series and (names := series.without_room(batch.result, batch.params)):
             return (
                 f"/metrics leaves out {', '.join(names)}: a series may have {MAX_SEARCH_READINGS} "
                 "search scores besides the default ones; ask for fewer cutoffs"
@@ -222,42 +405,12 @@ class Monitor:
         return None
 
 
-class SeriesWriter:
-    """Writes off the event loop and in order. Batches that end together share one write."""
+def _with_alarm(result: ScoreResult, series: Series | None, baseline: str | None) -> ScoreResult:
+    if result.verdict is None or series is None or baseline is None:
+        return result
+    verdict = result.verdict.model_copy(update={"alarm": series.against(baseline).alarm})
+    return result.model_copy(update={"verdict": verdict})
 
-    def __init__(self, store: Store) -> None:
-        self.failures = 0
-        self._store = store
-        self._series: dict[SeriesKey, Series | None] = {}
-        self._keys: dict[bytes, float | None] = {}
-        self._turn = threading.Lock()
-        self._thread = ThreadPoolExecutor(1, "series-writer")
 
-    async def save(
-        self, series: dict[SeriesKey, Series | None], keys: dict[bytes, float | None]
-    ) -> StorageError | None:
-        """Returns once the changes are on disk, or with the reason why not. None removes."""
-        with self._turn:
-            self._series |= series
-            self._keys |= keys
-        # A client that leaves must not take the write with it.
-        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._write)))
-
-    def close(self) -> None:
-        self._thread.submit(self._write)
-        self._thread.shutdown()
-
-    def _write(self) -> StorageError | None:
-        with self._turn:
-            series, keys, self._series, self._keys = self._series, self._keys, {}, {}
-        states = {key: state.model_dump_json() if state else None for key, state in series.items()}
-        try:
-            if states or keys:
-                self._store.save_series(states, keys)
-        except StorageError as error:
-            with self._turn:
-                self._series, self._keys = series | self._series, keys | self._keys
-            self.failures += 1
-            logger.error("The series were not saved", extra={"detail": error.detail})
-            return error
-        return None
+def _warned(result: ScoreResult, *notices: Notice) -> ScoreResult:
+    return result.model_copy(update={"warnings": [*result.warnings, *notices]})

@@ -5,10 +5,12 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from embedgauge.scores.table import SCORES, Params, find_score, search_panel
+from embedgauge.storage.series import SeriesKey, series_labels
 from embedgauge.verdict.alarm import Alarm, gather, is_evidence, is_raised
 from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.series import SeriesInfo, SeriesState
 from embedgauge.wire.verdict import Evidence, Status, Verdict
 
 Event = Literal["degraded", "moved", "collapsed", "alarm"]
@@ -117,6 +119,8 @@ class Series(_State):
     verdicts: dict[Status, int] = {}
     last_events: dict[Event, float] = {}
     readings: list[Reading] = []
+    # When a batch last changed `state`.
+    changed_at: float | None = None
 
     @property
     def is_collapsed(self) -> bool:
@@ -129,17 +133,48 @@ class Series(_State):
             return None
         return self.is_collapsed or is_raised(self.standing.alarm)
 
+    @property
+    def state(self) -> SeriesState:
+        if self.is_collapsed:
+            return "collapsed"
+        if (standing := self.standing) is None:
+            return "no_baseline"
+        if standing.degraded or self.alarm:
+            return "degraded"
+        if standing.moved or standing.drifted_batches:
+            return "moved" if standing.moved else "drifted"
+        # A status of degraded that `degraded` does not share was a collapse, which is over.
+        return "unlabelled" if standing.status in (None, "degraded") else standing.status
+
+    def info(self, key: SeriesKey, *, has_baseline: bool) -> SeriesInfo:
+        standing, waiting = self.standing, self.state == "no_baseline" and has_baseline
+        drifted = standing.drifted_batches if standing else None
+        return SeriesInfo(
+            **series_labels(key),
+            state="unlabelled" if waiting else self.state,
+            since=self.changed_at or self.last_scored,
+            alarm=self.alarm,
+            drifted=None if drifted is None else drifted > 0,
+            moved=standing.moved if standing else None,
+            has_baseline=has_baseline,
+            last_scored=self.last_scored,
+            batches=self.batches,
+            rows=self.batch.rows,
+        )
+
     def against(self, baseline: str | None) -> Self:
         """The state once the baseline has been replaced by this one, or deleted."""
         if self.standing is None or self.standing.baseline in (None, baseline):
             return self
         standing = self.standing.against(baseline) if baseline else None
-        return self.model_copy(update={"standing": standing})
+        return self.model_copy(update={"standing": standing, "changed_at": None})
 
     def with_batch(self, result: ScoreResult, baseline: str | None, now: float) -> Self:
         """The state after `result`, but for its scores. `baseline` is the one that judged it."""
         verdict, too_few_rows = result.verdict, result.batch.rows < FEWEST_ROWS_FOR_GEOMETRY
-        update = self._collapse(result, too_few_rows=too_few_rows) | {"standing": None}
+        update = self._collapse(result, too_few_rows=too_few_rows)
+        if not any(notice.code == "not_judged" for notice in result.warnings):
+            update["standing"] = None
         update |= {"last_scored": now, "batch": result.batch, "batches": self.batches + 1}
         if now - self.last_scored >= self.interval or now - self.interval_at > _HOUR:
             update |= {"interval": now - self.last_scored, "interval_at": now}
@@ -157,7 +192,8 @@ class Series(_State):
             alarm = is_evidence(verdict) and bool(series.alarm)
             happened |= {"degraded": degraded, "alarm": alarm, "moved": verdict.moved}
         events = self.last_events | {name: now for name in happened if happened[name]}
-        return series.model_copy(update={"last_events": events})
+        changed_at = self.changed_at if series.state == self.state else None
+        return series.model_copy(update={"last_events": events, "changed_at": changed_at or now})
 
     def _known_standing(self) -> VerdictState:
         """Release 0.1 gave unlabelled batches a status too, which no later one would clear."""
@@ -208,7 +244,7 @@ class Series(_State):
 
 
 def _shows_collapse(result: ScoreResult) -> bool:
-    warned = any(notice.code == "collapsed" for notice in result.warnings)
+    warned = any(notice.code in ("collapsed", "identical_rows") for notice in result.warnings)
     return warned or bool(result.verdict and result.verdict.collapsed)
 
 

@@ -30,8 +30,12 @@ class Settings(OptionSet):
         None,
         description="Worker processes; by default one for each GPU, or a few that share the CPU",
     )
-    state: Path | None = Field(
-        None, description="The folder of baselines and series; by default in the user's data folder"
+    # Not a Path, which would drop one of a URL's slashes.
+    state: str | None = Field(
+        None,
+        repr=False,
+        description="A folder for baselines, series and runs, by default in the user's data "
+        "folder; or a postgresql:// URL, which replicas can share",
     )
     models: Path | None = Field(None, description="A folder of ONNX encoders to offer")
     probes: Path | None = Field(None, description="A TOML file of encoders to test on a schedule")

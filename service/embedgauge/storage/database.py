@@ -1,166 +1,196 @@
-"""The database under the store: its tables, its transactions and its upgrades.
+"""The database under the store: its transactions, its upgrades, and the statements that all share.
 
-A new database is made straight from `TABLES`. To change a table, change it here, add a script to
-migrations/ that brings an older database to the same shape, and raise `SCHEMA_VERSION`.
-Only `_SQLite` knows which database this is.
+Each module of this package declares its tables on `TABLES`, and a database is given those that it
+lacks when it is made or upgraded. After a release, a change to any of them raises
+`SCHEMA_VERSION`, and adds a script of that revision to migrations/ for the tables that exist.
 """
 
-import sqlite3
+import pkgutil
 import threading
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
 from embedgauge.errors import StorageError
+from embedgauge.storage.backends import DAMAGED, Backend
 
 SCHEMA_VERSION = 2
 
 Row = Mapping[str, object]
 
-_CHECKSUM = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+CHECKSUM = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 TABLES = sa.MetaData()
 # In SQLite a column behind a payload is reached only by reading the payload, so those come last.
-sa.Table(
+BASELINES = sa.Table(
     "baselines",
     TABLES,
     sa.Column("encoder", sa.Text, primary_key=True),
     sa.Column("dataset", sa.Text, primary_key=True),
     sa.Column("info", sa.Text, nullable=False),
     sa.Column("digest", sa.Text, nullable=False),
-    sa.Column("checksum", _CHECKSUM, nullable=False),
+    sa.Column("checksum", CHECKSUM, nullable=False),
     sa.Column("payload", sa.LargeBinary, nullable=False),
 )
-sa.Table(
-    "series",
-    TABLES,
-    sa.Column("encoder", sa.Text, primary_key=True),
-    sa.Column("version", sa.Text, primary_key=True),
-    sa.Column("dataset", sa.Text, primary_key=True),
-    sa.Column("checksum", _CHECKSUM, nullable=False),
-    sa.Column("state", sa.Text, nullable=False),
-)
-sa.Table(
+REFERENCES = sa.Table(
     "probe_references",
     TABLES,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("fingerprint", sa.Text, nullable=False),
-    sa.Column("checksum", _CHECKSUM, nullable=False),
+    sa.Column("checksum", CHECKSUM, nullable=False),
     sa.Column("payload", sa.LargeBinary, nullable=False),
 )
-sa.Table(
-    "idempotency_keys",
-    TABLES,
-    sa.Column("digest", sa.LargeBinary, primary_key=True),
-    sa.Column("created", sa.Double, nullable=False),
-)
 # Alembic's own table. Importing Alembic takes long, so only an upgrade does.
-_VERSION = sa.Table(
+VERSION = sa.Table(
     "alembic_version", TABLES, sa.Column("version_num", sa.String(32), primary_key=True)
 )
-
-_DAMAGED = "is damaged; restore it from a backup, or move it away to start afresh"
-
-
-class Transaction:
-    """Rows are mappings from a column's name to its value."""
-
-    def __init__(self, connection: sa.Connection) -> None:
-        self._connection = connection
-
-    def put(self, table: str, rows: Sequence[Row]) -> None:
-        """Adds the rows, in place of any that have their keys."""
-        if rows:
-            self._connection.execute(_upsert(table), rows)
-
-    def delete(self, table: str, keys: Sequence[Row]) -> int:
-        """How many rows went."""
-        if not keys:
-            return 0
-        return self._connection.execute(_delete(table, tuple(keys[0])), keys).rowcount
-
-    def count(self, table: str) -> int:
-        query = sa.select(sa.func.count()).select_from(TABLES.tables[table])
-        return self._connection.execute(query).scalar_one()
 
 
 class Database:
     """Opens on first use, and serves any thread. A read never waits for a write."""
 
-    def __init__(self, path: Path) -> None:
-        self._backend = _SQLite(path)
-        self._engine = self._backend.create_engine()
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._is_current = False
+        self._opening = threading.Lock()
         self._write_turn = threading.Lock()
-
-    def select(self, table: str, *columns: str, **key: object) -> Sequence[Sequence[Any]]:
-        """Those columns of the rows that match `key`, in the order of the primary key."""
-        with self._connect() as connection:
-            return connection.execute(_select(table, columns, tuple(key)), key).all()
+        self._failure: tuple[float, StorageError] | None = None
 
     @contextmanager
-    def writing(self) -> Iterator[Transaction]:
-        """All or nothing, and on the disk by the time the block is left."""
-        with self._write_turn, self._connect() as connection:
-            self._backend.begin_writing(connection)
-            # A newer release may have upgraded the database since it was opened.
-            self._refuse_newer(_stamped_version(connection))
-            yield Transaction(connection)
-            connection.commit()
+    def reading(self) -> Iterator[sa.Connection]:
+        """Each statement sees all that was committed before it."""
+        with self._backend.explaining():
+            if not self._is_current:
+                self._open()
+            with self._backend.engine.connect() as connection:
+                yield connection
+
+    @contextmanager
+    def writing(self, *, freeing: bool = False) -> Iterator[sa.Connection]:
+        """All or nothing, and on the disk by the time the block is left. Writers take turns.
+
+        A transaction that is `freeing` room works on a full disk, and gives that room back.
+        """
+        asked = time.monotonic()
+        with self._write_turn:
+            # Whoever queued behind a writer that waited in vain would only wait as long again.
+            if self._failure and self._failure[0] > asked:
+                raise StorageError(self._failure[1].detail)
+            begun = False
+            try:
+                with (
+                    self._backend.freeing() if freeing else nullcontext(),
+                    self.reading() as connection,
+                ):
+                    self._backend.begin_writing(connection)
+                    begun = True
+                    # A newer release may have upgraded the database since it was opened.
+                    self._refuse_newer(self._stamped_version(connection))
+                    yield connection
+                    connection.commit()
+            except StorageError as error:
+                self._failure = self._failure if begun else (time.monotonic(), error)
+                raise
+
+    def now(self, connection: sa.Connection) -> float:
+        return self._backend.now(connection)
 
     def check(self) -> None:
-        """Walks the whole database."""
-        with self._connect() as connection:
+        """Walks the whole of a file."""
+        with self.reading() as connection:
             if not self._backend.is_sound(connection):
                 raise self.error()
 
+    def intact(self, checksum: int, stored: object, problem: str = DAMAGED) -> bytes:
+        """SQLite checks its own structure, but not the values in it."""
+        if not isinstance(stored, bytes) or zlib.crc32(stored) != checksum:
+            raise self.error(problem)
+        return stored
+
     def close(self) -> None:
-        self._engine.dispose()
+        self._backend.close()
         self._is_current = False
 
-    def error(self, problem: str = _DAMAGED) -> StorageError:
+    def error(self, problem: str = DAMAGED) -> StorageError:
         return self._backend.error(problem)
 
-    @contextmanager
-    def _connect(self) -> Iterator[sa.Connection]:
-        with self._backend.explaining(), self._engine.connect() as connection:
-            if not self._is_current and self._version(connection) < SCHEMA_VERSION:
-                self._upgrade(connection)
-            self._is_current = True
-            yield connection
+    def _open(self) -> None:
+        with self._opening:
+            self._backend.create(self._initialise)
+        with self._backend.engine.connect() as connection:
+            if self._version(connection) < SCHEMA_VERSION:
+                # One transaction: a kill undoes it, and whoever waited for it finds it done.
+                self._backend.begin_writing(connection)
+                if (version := self._version(connection)) < SCHEMA_VERSION:
+                    if version:
+                        _migrate(connection)
+                    elif set(sa.inspect(connection).get_table_names()) & set(all_tables().tables):
+                        raise self.error("has another program's tables; choose another --state")
+                    self._initialise(connection)
+                connection.commit()
+        self._is_current = True
+
+    def _initialise(self, connection: sa.Connection) -> None:
+        all_tables().create_all(connection)
+        connection.execute(VERSION.delete())
+        connection.execute(VERSION.insert().values(version_num=str(SCHEMA_VERSION)))
+        self._backend.mark_version(connection, SCHEMA_VERSION)
 
     def _version(self, connection: sa.Connection) -> int:
         """0 for an empty database, and 1 for one of release 0.1, which had no Alembic."""
-        version = self._backend.marked_version(connection)
-        if sa.inspect(connection).has_table(_VERSION.name):
-            version = max(version, _stamped_version(connection))
+        version = self._backend.unstamped_version(connection)
+        if sa.inspect(connection).has_table(VERSION.name):
+            version = max(version, self._stamped_version(connection))
         self._refuse_newer(version)
         return version
+
+    def _stamped_version(self, connection: sa.Connection) -> int:
+        match select(connection, VERSION):
+            case [[str(version)]] if version.isdecimal() and len(version) < 5:
+                return int(version)
+        raise self.error("has another program's tables; choose another --state")
 
     def _refuse_newer(self, version: int) -> None:
         if version > SCHEMA_VERSION:
             raise self.error(
                 f"has schema version {version} and this release reads up to {SCHEMA_VERSION}; "
-                "upgrade embedgauge, or choose another state folder"
+                "upgrade embedgauge, or choose another --state"
             )
 
-    def _upgrade(self, connection: sa.Connection) -> None:
-        """One transaction: a kill undoes it, and whoever waited for it finds nothing left to do."""
-        self._backend.prepare(connection)
-        self._backend.begin_writing(connection)
-        version = self._version(connection)
-        if version == 0:
-            TABLES.create_all(connection)
-            connection.execute(_VERSION.insert().values(version_num=str(SCHEMA_VERSION)))
-        elif version < SCHEMA_VERSION:
-            _migrate(connection)
-        self._backend.mark_version(connection)
-        connection.commit()
+
+def all_tables() -> sa.MetaData:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        import_module(f"{__package__}.{module.name}")
+    return TABLES
+
+
+def select(
+    connection: sa.Connection, table: sa.Table, *columns: str, **key: object
+) -> Sequence[Sequence[Any]]:
+    """Those columns, or all, of the rows that match `key`."""
+    return connection.execute(_select(table, columns, tuple(key)), key).all()
+
+
+def put(connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
+    """Adds the rows, in place of any that have their keys. Each gives every column."""
+    if rows:
+        connection.execute(_upsert(table), rows)
+
+
+def delete(connection: sa.Connection, table: sa.Table, **key: object) -> int:
+    """How many rows went."""
+    return connection.execute(_delete(table, tuple(key)), key).rowcount
+
+
+def count(connection: sa.Connection, table: sa.Table) -> int:
+    return connection.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
 
 
 def _migrate(connection: sa.Connection) -> None:
@@ -173,128 +203,31 @@ def _migrate(connection: sa.Connection) -> None:
     context = MigrationContext.configure(connection)
     for script in reversed(list(scripts.iterate_revisions("head", context.get_current_revision()))):
         script.module.upgrade(Operations(context))
-    context.stamp(scripts, "head")
-
-
-def _stamped_version(connection: sa.Connection) -> int:
-    return int(connection.execute(_select(_VERSION.name, ("version_num",), ())).scalar_one())
 
 
 # Building a statement costs more than running it, so each is built once.
 @cache
-def _select(name: str, columns: tuple[str, ...], key: tuple[str, ...]) -> sa.Select[Any]:
-    table = TABLES.tables[name]
-    return sa.select(*table.c[columns]).where(*_matching(table, key)).order_by(*table.primary_key)
+def _select(table: sa.Table, columns: tuple[str, ...], key: tuple[str, ...]) -> sa.Select[Any]:
+    return sa.select(*table.c[columns] if columns else table.c).where(*_matching(table, key))
 
 
 @cache
-def _delete(name: str, key: tuple[str, ...]) -> sa.Delete:
-    table = TABLES.tables[name]
+def _delete(table: sa.Table, key: tuple[str, ...]) -> sa.Delete:
     return table.delete().where(*_matching(table, key))
 
 
 @cache
-def _upsert(name: str) -> sa.TextClause:
+def _upsert(table: sa.Table) -> sa.TextClause:
     """SQLite and PostgreSQL spell this alike, but SQLAlchemy has only a construct for each."""
-    table = TABLES.tables[name]
-    columns, key = table.c.keys(), table.primary_key.columns.keys()
-    values = ", ".join(f":{column}" for column in columns)
+    columns = [f'"{column.name}"' for column in table.c]
+    key = [f'"{column.name}"' for column in table.primary_key]
+    values = ", ".join(f":{column.name}" for column in table.c)
     updates = ", ".join(f"{each} = excluded.{each}" for each in columns if each not in key)
     return sa.text(
-        f"INSERT INTO {name} ({', '.join(columns)}) VALUES ({values}) "
-        f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {updates}"
-    )
+        f'INSERT INTO "{table.name}" ({", ".join(columns)}) VALUES ({values}) '
+        f"ON CONFLICT ({', '.join(key)}) DO {f'UPDATE SET {updates}' if updates else 'NOTHING'}"
+    ).bindparams(*(sa.bindparam(column.name, type_=column.type) for column in table.c))
 
 
 def _matching(table: sa.Table, key: Iterable[str]) -> list[sa.ColumnElement[bool]]:
     return [table.c[column] == sa.bindparam(column) for column in key]
-
-
-class _SQLite:
-    """All that is particular to a SQLite file."""
-
-    _APPLICATION_ID = int.from_bytes(b"embg")
-    _BUSY_SECONDS = 30
-    _UNWRITABLE = "cannot be opened for writing; check the folder's permissions and free space"
-    _EXPLANATIONS = {
-        sqlite3.SQLITE_BUSY: f"was locked by another process for {_BUSY_SECONDS} s; try again",
-        sqlite3.SQLITE_CANTOPEN: _UNWRITABLE,
-        sqlite3.SQLITE_FULL: "cannot grow because the disk is full; free some space and try again",
-        sqlite3.SQLITE_IOERR: "cannot be read or written; check for a full or failing disk",
-        sqlite3.SQLITE_READONLY: _UNWRITABLE,
-    }
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def create_engine(self) -> sa.Engine:
-        return sa.create_engine(
-            "sqlite://",
-            creator=self._open,
-            poolclass=sa.QueuePool,
-            max_overflow=-1,
-            hide_parameters=True,
-        )
-
-    def prepare(self, connection: sa.Connection) -> None:
-        """With a write-ahead log, readers and a writer do not wait for each other."""
-        deadline = time.monotonic() + self._BUSY_SECONDS
-        while True:
-            try:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
-                return
-            except sa.exc.OperationalError as error:
-                # Of two that switch at the same moment, SQLite refuses one without waiting.
-                if _error_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-
-    def begin_writing(self, connection: sa.Connection) -> None:
-        """Waits for other writers, and keeps them out until the transaction ends."""
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-
-    def marked_version(self, connection: sa.Connection) -> int:
-        application, version, tables = connection.exec_driver_sql(
-            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
-        ).one()
-        if application != self._APPLICATION_ID and (application or version or tables):
-            raise self.error("belongs to another program; choose another state folder")
-        return int(version)
-
-    def mark_version(self, connection: sa.Connection) -> None:
-        """Release 0.1 reads this mark, and so refuses a file that it would harm."""
-        connection.exec_driver_sql(f"PRAGMA application_id = {self._APPLICATION_ID}")
-        connection.exec_driver_sql(f"PRAGMA user_version = {SCHEMA_VERSION}")
-
-    def is_sound(self, connection: sa.Connection) -> bool:
-        return connection.exec_driver_sql("PRAGMA quick_check(1)").scalars().all() == ["ok"]
-
-    def error(self, problem: str) -> StorageError:
-        return StorageError(f"the state file {self._path} {problem}")
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (sa.exc.DBAPIError, sa.exc.NoResultFound, UnicodeDecodeError) as error:
-            raise self.error(self._EXPLANATIONS.get(_error_code(error), _DAMAGED)) from error
-        except OSError as error:
-            raise self.error(f"cannot be made: {error.strerror}") from error
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        connection = sqlite3.connect(
-            self._path, self._BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute(f"PRAGMA journal_size_limit = {4 << 20}")
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-
-def _error_code(error: Exception) -> int:
-    return getattr(getattr(error, "orig", None), "sqlite_errorcode", 0) & 0xFF

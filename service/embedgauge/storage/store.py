@@ -1,10 +1,12 @@
-"""What outlives a process: baselines, series, idempotency keys and probes' reference runs."""
+"""What outlives a process, in a state folder or in PostgreSQL; and its baselines and references."""
 
 import hashlib
+import re
 import threading
 import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -18,14 +20,13 @@ from embedgauge.wire.verdict import BaselineInfo
 
 if TYPE_CHECKING:
     from embedgauge.storage.database import Database, Row
+    from embedgauge.storage.replicas import Replica
 
 MAX_BASELINES = 1_000
 MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
-
-SeriesKey = tuple[str, str, str]
-SERIES_LABELS = ("encoder", "version", "dataset")
+_FILE = "state.sqlite3"
 
 
 class StoredBaseline(NamedTuple):
@@ -38,23 +39,25 @@ class Reference(NamedTuple):
     payload: bytes
 
 
-def series_labels(key: SeriesKey) -> dict[str, str]:
-    return dict(zip(SERIES_LABELS, key, strict=True))
-
-
 def default_folder() -> Path:
     return user_data_path("embedgauge", appauthor=False)
 
 
 class Store:
-    """Any number of threads and processes may use one folder. Every call blocks on the disk.
+    """Any number of threads and processes may use one. Every call blocks on the database.
 
-    A write has reached the disk when it returns, and changes nothing when it raises.
+    A write has reached the disk when it returns.
     """
 
-    def __init__(self, folder: Path | str | None = None) -> None:
-        self.folder = Path(folder or default_folder()).expanduser().absolute()
-        self._path = self.folder / "state.sqlite3"
+    def __init__(self, location: Path | str | None = None) -> None:
+        self._url = location if isinstance(location, str) and "://" in location else None
+        self.folder: Path | None = None
+        if self._url is None:
+            self.folder = Path(location or default_folder()).expanduser().absolute()
+        # For logs and messages.
+        self.name = _without_password(self._url) if self._url else str(self.folder)
+        if self._url and not self._url.startswith(("postgresql://", "postgres://")):
+            raise StorageError(f"{self.name} is neither a folder nor a postgresql:// URL")
         self._opened: Database | None = None
         self._opening = threading.Lock()
 
@@ -68,24 +71,33 @@ class Store:
         if self._opened:
             self._opened.close()
 
+    @property
+    def database(self) -> "Database":
+        with self._opening:
+            if self._opened is None:
+                # SQLAlchemy takes long to import, and many commands never need it.
+                from embedgauge.storage.backends import PostgreSQL, SQLite
+                from embedgauge.storage.database import Database
+
+                if self.folder:
+                    self._opened = Database(SQLite(self.folder / _FILE))
+                else:
+                    self._opened = Database(PostgreSQL(str(self._url), self.name))
+            return self._opened
+
+    @cached_property
+    def replica(self) -> "Replica":
+        from embedgauge.storage.replicas import Replica
+
+        return Replica(self.database, alone=self.folder is not None)
+
     @contextmanager
     def serving(self) -> Iterator[Self]:
-        """Checks the file and keeps other servers off it, until the block or the process ends."""
-        self._database.check()
-        lock = FileLock(self.folder / "server.lock", blocking=False, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise StorageError(
-                f"another server is using {self.folder}; stop it, or choose another --state"
-            ) from None
-        except OSError as error:
-            raise StorageError(f"{lock.lock_file} cannot be locked: {error.strerror}") from error
-        try:
+        """Checks the database and joins its replicas. A folder has room for one server only."""
+        self.database.check()
+        lock = _only_server(self.folder) if self.folder else nullcontext()
+        with lock, self, self.replica.living():
             yield self
-        finally:
-            self.close()
-            lock.release()
 
     def put_baseline(self, info: BaselineInfo, payload: bytes) -> None:
         """Adds or replaces the baseline of `info`'s encoder and dataset."""
@@ -127,49 +139,15 @@ class Store:
         """What `put_baseline` was given."""
         if not (found := self._read_baseline("info", encoder, dataset)):
             raise _no_baseline(encoder, dataset)
-        return self._parse_info(found[0]), found[1]
+        return self._parse_info(encoder, dataset, found[0]), found[1]
 
     def list_baselines(self) -> list[BaselineInfo]:
-        return [self._parse_info(info) for (info,) in self._select("baselines", "info")]
+        rows = self._select("baselines", "encoder", "dataset", "info")
+        return [self._parse_info(*row) for row in sorted(map(tuple, rows))]
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
         if not self._delete("baselines", encoder=encoder, dataset=dataset):
             raise _no_baseline(encoder, dataset)
-
-    def save_series(
-        self,
-        states: Mapping[SeriesKey, str | None],
-        idempotency_keys: Mapping[bytes, float | None] | None = None,
-    ) -> None:
-        """Sets series' states, and when each key was first seen. None removes one.
-
-        They share a transaction, so a batch is counted exactly if its key is remembered.
-        """
-        keys = (idempotency_keys or {}).items()
-        series = [(series_labels(key), state) for key, state in states.items()]
-        rows = [
-            {**labels, "checksum": zlib.crc32(state.encode()), "state": state}
-            for labels, state in series
-            if state is not None
-        ]
-        seen = [{"digest": key, "created": at} for key, at in keys if at is not None]
-        with self._database.writing() as change:
-            change.delete("series", [labels for labels, state in series if state is None])
-            change.delete("idempotency_keys", [{"digest": key} for key, at in keys if at is None])
-            change.put("series", rows)
-            change.put("idempotency_keys", seen)
-
-    def load_series(self) -> dict[SeriesKey, str]:
-        rows = self._select("series", *SERIES_LABELS, "checksum", "state")
-        return {
-            (encoder, version, dataset): self._intact(checksum, str(state).encode()).decode()
-            for encoder, version, dataset, checksum, state in rows
-        }
-
-    def load_idempotency_keys(self) -> dict[bytes, float]:
-        """When each was first seen, the oldest first."""
-        rows = self._select("idempotency_keys", "created", "digest")
-        return {digest: created for created, digest in sorted(map(tuple, rows))}
 
     def put_reference(self, name: str, fingerprint: str, payload: bytes) -> None:
         """Adds or replaces the run that the probe `name` is compared with."""
@@ -179,57 +157,92 @@ class Store:
 
     def find_reference(self, name: str) -> Reference | None:
         rows = self._select("probe_references", "fingerprint", "checksum", "payload", name=name)
-        return Reference(rows[0][0], self._intact(*rows[0][1:])) if rows else None
+        if not rows:
+            return None
+        ((fingerprint, checksum, payload),) = rows
+        problem = f"has a damaged reference run for the probe {quote(name)}; reset the probe"
+        return Reference(fingerprint, self.database.intact(checksum, payload, problem))
 
     def delete_reference(self, name: str) -> bool:
         """Whether there was one."""
         return self._delete("probe_references", name=name)
-
-    @property
-    def _database(self) -> "Database":
-        # SQLAlchemy takes long to import, and many commands never need it.
-        from embedgauge.storage.database import Database
-
-        with self._opening:
-            self._opened = self._opened or Database(self._path)
-            return self._opened
-
-    def _select(self, table: str, *columns: str, **key: str) -> Sequence[Sequence[Any]]:
-        if not self._opened and _is_absent(self._path):
-            return []
-        return self._database.select(table, *columns, **key)
 
     def _read_baseline(self, column: str, encoder: str, dataset: str) -> tuple[str, bytes] | None:
         """That column and the payload."""
         rows = self._select(
             "baselines", column, "checksum", "payload", encoder=encoder, dataset=dataset
         )
-        return (rows[0][0], self._intact(*rows[0][1:])) if rows else None
+        if not rows:
+            return None
+        ((value, checksum, payload),) = rows
+        return value, self.database.intact(checksum, payload, _damaged_baseline(encoder, dataset))
 
-    def _parse_info(self, text: str) -> BaselineInfo:
+    def _parse_info(self, encoder: str, dataset: str, text: str) -> BaselineInfo:
         try:
             return BaselineInfo.model_validate_json(text)
         except ValidationError as error:
-            raise self._database.error() from error
+            raise self.database.error(_damaged_baseline(encoder, dataset)) from error
 
-    def _put_payload(self, table: str, row: "Row", payload: bytes, limit: int) -> None:
-        with self._database.writing() as change:
-            change.put(table, [{**row, "checksum": zlib.crc32(payload), "payload": payload}])
-            if change.count(table) > limit:
+    def _select(self, table: str, *columns: str, **key: str) -> Sequence[Sequence[Any]]:
+        if not self._opened and self.folder and _is_absent(self.folder / _FILE):
+            return []
+        from embedgauge.storage.database import TABLES, select
+
+        with self.database.reading() as connection:
+            return select(connection, TABLES.tables[table], *columns, **key)
+
+    def _put_payload(self, name: str, row: "Row", payload: bytes, limit: int) -> None:
+        from embedgauge.storage.database import TABLES, count, put
+
+        table, row = (
+            TABLES.tables[name],
+            {**row, "checksum": zlib.crc32(payload), "payload": payload},
+        )
+        with self.database.writing() as connection:
+            put(connection, table, [row])
+            if count(connection, table) > limit:
                 raise TooLargeError(
-                    f"the state folder holds {limit:,} {table.replace('_', ' ')}, which is the "
-                    "limit; delete one first"
+                    f"the state holds {limit:,} {name.replace('_', ' ')}, which is the limit; "
+                    "delete one first"
                 )
 
     def _delete(self, table: str, **key: str) -> bool:
-        with self._database.writing() as change:
-            return change.delete(table, [key]) > 0
+        from embedgauge.storage.database import TABLES, delete
 
-    def _intact(self, checksum: int, stored: object) -> bytes:
-        # SQLite checks its own structure, but not the values in it.
-        if not isinstance(stored, bytes) or zlib.crc32(stored) != checksum:
-            raise self._database.error()
-        return stored
+        with self.database.writing(freeing=True) as connection:
+            return delete(connection, TABLES.tables[table], **key) > 0
+
+
+@contextmanager
+def _only_server(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / "server.lock", blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise StorageError(
+            f"another server is using {folder}; stop it, or choose another --state"
+        ) from None
+    except OSError as error:
+        raise StorageError(f"{lock.lock_file} cannot be locked: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _without_password(url: str) -> str:
+    """Without the user and the query either, so that even a malformed URL gives nothing away."""
+    scheme, _, rest = url.partition("://")
+    if re.search(r"[?&]\w+=[^&]*@", rest):
+        return f"{scheme}://…"
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+def _damaged_baseline(encoder: str, dataset: str) -> str:
+    return (
+        f"has a damaged baseline for the encoder {quote(encoder)} and the dataset "
+        f"{quote(dataset)}; set that one again, or delete it"
+    )
 
 
 def _no_baseline(encoder: str, dataset: str) -> NotFoundError:

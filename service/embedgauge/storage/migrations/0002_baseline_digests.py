@@ -1,4 +1,4 @@
-"""Adopts a file of release 0.1: gives each baseline a digest, and adds idempotency keys."""
+"""Adopts a file of release 0.1: gives each baseline a digest."""
 
 import hashlib
 
@@ -10,11 +10,6 @@ down_revision = None
 
 
 def upgrade(op: Operations) -> None:
-    op.create_table(
-        "idempotency_keys",
-        sa.Column("digest", sa.LargeBinary, primary_key=True),
-        sa.Column("created", sa.Double, nullable=False),
-    )
     # The table is made anew, since a column can only be added behind the payload.
     op.rename_table("baselines", "released_baselines")
     new = op.create_table(

@@ -1,0 +1,99 @@
+"""The rows behind /metrics: series, refusals, probes, and the batches already counted."""
+
+import time
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from embedgauge.storage.database import CHECKSUM, TABLES, Database, delete, put, select
+
+# Encoder, version and dataset.
+SeriesKey = tuple[str, str, str]
+# Encoder and error code.
+RefusalKey = tuple[str, str]
+
+SERIES = sa.Table(
+    "series",
+    TABLES,
+    sa.Column("encoder", sa.Text, primary_key=True),
+    sa.Column("version", sa.Text, primary_key=True),
+    sa.Column("dataset", sa.Text, primary_key=True),
+    sa.Column("checksum", CHECKSUM, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+)
+REFUSALS = sa.Table(
+    "refusals",
+    TABLES,
+    sa.Column("encoder", sa.Text, primary_key=True),
+    sa.Column("code", sa.Text, primary_key=True),
+    sa.Column("total", sa.BigInteger, nullable=False),
+    sa.Column("last", sa.Double, nullable=False),
+)
+PROBES = sa.Table(
+    "probes",
+    TABLES,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("state", sa.Text, nullable=False),
+)
+KEYS = sa.Table(
+    "idempotency_keys",
+    TABLES,
+    sa.Column("digest", sa.LargeBinary, primary_key=True),
+    sa.Column("created", sa.Double, nullable=False, index=True),
+)
+
+
+class Refusals(NamedTuple):
+    total: int
+    last: float
+
+
+def series_labels(key: SeriesKey) -> dict[str, str]:
+    return dict(zip(("encoder", "version", "dataset"), key, strict=True))
+
+
+def load_series(
+    database: Database, connection: sa.Connection, **labels: str
+) -> dict[SeriesKey, str]:
+    states = {}
+    for encoder, version, dataset, checksum, state in select(connection, SERIES, **labels):
+        database.intact(checksum, str(state).encode())
+        states[encoder, version, dataset] = state
+    return states
+
+
+def save_series(connection: sa.Connection, key: SeriesKey, state: str | None) -> None:
+    """None removes it."""
+    if state is None:
+        delete(connection, SERIES, **series_labels(key))
+    else:
+        row = {**series_labels(key), "checksum": zlib.crc32(state.encode()), "state": state}
+        put(connection, SERIES, [row])
+
+
+def load_refusals(connection: sa.Connection) -> dict[RefusalKey, Refusals]:
+    rows = select(connection, REFUSALS)
+    return {(encoder, code): Refusals(total, last) for encoder, code, total, last in rows}
+
+
+def save_refusals(connection: sa.Connection, refusals: Mapping[RefusalKey, Refusals]) -> None:
+    rows = [
+        {"encoder": encoder, "code": code, **each._asdict()}
+        for (encoder, code), each in refusals.items()
+    ]
+    put(connection, REFUSALS, rows)
+
+
+def remember_key(connection: sa.Connection, digest: bytes) -> bool:
+    """Whether it is new."""
+    if select(connection, KEYS, "created", digest=digest):
+        return False
+    put(connection, KEYS, [{"digest": digest, "created": time.time()}])
+    return True
+
+
+def forget_old_keys(connection: sa.Connection, keep: int) -> None:
+    newest_to_go = sa.select(KEYS.c.created).order_by(KEYS.c.created.desc()).offset(keep).limit(1)
+    connection.execute(KEYS.delete().where(KEYS.c.created <= newest_to_go.scalar_subquery()))
