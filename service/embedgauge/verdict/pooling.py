@@ -1,0 +1,137 @@
+"""One verdict from those of a file's batches, against one baseline. Imports no torch.
+
+As in the alarm, the batches' fresh noise averages out and the baseline's own error does not.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, mode
+
+from embedgauge.batch.labels import Label
+from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY
+from embedgauge.wire.verdict import Evidence, FallenClass, Verdict
+
+# What fewer than this share of the batches show is taken for chance.
+_CHANCE_SHARE = 0.05
+_CHANGES = {
+    "moved": "left the baseline's space, so indexes built on it need rebuilding",
+    "drifted": "drifted",
+}
+
+
+def pool_verdicts(
+    verdicts: Sequence[Verdict], false_alarm_rate: float = DEFAULT_SENSITIVITY.false_alarm_rate
+) -> Verdict:
+    """The batches share no row, and there is at least one.
+
+    The pooled bands are narrowed from the batches' own, so they keep those batches' thresholds.
+    `false_alarm_rate` only decides how soon the narrowing stops at the smallest drop.
+    """
+    if len(verdicts) == 1:
+        return verdicts[0]
+    pooled = _pool_quality(verdicts, false_alarm_rate)
+    clauses, changes = [pooled.summary.removesuffix(".")], {}
+    for name, words in _CHANGES.items():
+        told = [value for each in verdicts if (value := getattr(each, name)) is not None]
+        changes[name] = _is_widespread(told) if told else None
+        if changes[name] and not pooled.collapsed:
+            clauses.append(f"{sum(told):,} of {len(verdicts):,} batches {words}")
+    labelled = any(each.labelled for each in verdicts)
+    summary = f"{'; '.join(clauses)}."
+    return pooled.model_copy(update={**changes, "labelled": labelled, "summary": summary})
+
+
+def _pool_quality(verdicts: Sequence[Verdict], false_alarm_rate: float) -> Verdict:
+    def conclude(headline: str, detail: str, **fields: object) -> Verdict:
+        wording = {"headline": headline, "summary": f"{headline}: {detail}."}
+        return Verdict.model_validate({"moved": False, **wording, **fields})
+
+    if collapsed := [each for each in verdicts if each.collapsed]:
+        detail = f"in {len(collapsed):,} of {len(verdicts):,} batches"
+        return conclude(collapsed[0].headline, detail, status="degraded", collapsed=True)
+    judged = [each for each in verdicts if each.evidence]
+    scores = dict.fromkeys(entry.score for each in judged for entry in each.evidence)
+    pooled = [_pool_score(judged, score, false_alarm_rate) for score in scores]
+    evidence, fallen = [each for each, _ in pooled], [each for each, fell in pooled if fell]
+    found = {"evidence": evidence, "judged_rows": sum(map(_rows, judged)) or None}
+    over = f"over {len(judged):,} of {len(verdicts):,} batches"
+    degraded = [each for each in verdicts if each.status == "degraded"]
+    if fallen or _is_widespread([each.status == "degraded" for each in verdicts]):
+        return conclude(
+            "Worse than the baseline",
+            f"{fallen[0].describe()}, {over}"
+            if fallen
+            else f"in {len(degraded):,} of {len(verdicts):,} batches",
+            status="degraded",
+            cause=mode(each.cause for each in degraded) if degraded else None,
+            fallen_classes=_pool_classes(judged),
+            **found,
+        )
+    if all(each.status == "inconclusive" for each in judged):
+        reason, remedy = mode((each.reason, each.remedy) for each in verdicts)
+        detail = f"none of the {len(verdicts):,} batches could be judged"
+        return conclude(
+            "Cannot tell", detail, status="inconclusive", reason=reason, remedy=remedy, **found
+        )
+    standing = "Better than" if evidence[0].observed > evidence[0].high else "In line with"
+    detail = f"{evidence[0].describe()}, {over}"
+    return conclude(f"{standing} the baseline", detail, status="ok", **found)
+
+
+def _pool_score(
+    verdicts: Sequence[Verdict], score: str, false_alarm_rate: float
+) -> tuple[Evidence, bool]:
+    """The pooled evidence, and whether it shows a fall."""
+    found = [(entry, _rows(v)) for v in verdicts for entry in v.evidence if entry.score == score]
+    entries, rows = [entry for entry, _ in found], [rows for _, rows in found]
+
+    def mean(field: str) -> float:
+        return fmean([getattr(entry, field) or 0 for entry in entries], rows)
+
+    # Where a batch does not give the baseline's part of its error, all of it may be the baseline's.
+    errors = [1 if entry.baseline_error is None else entry.baseline_error for entry in entries]
+    fresh = sum(n**2 * (1 - error**2) for n, error in zip(rows, errors, strict=True))
+    # The standard deviation of the mean z.
+    spread = math.hypot(fmean(errors, rows), math.sqrt(fresh) / sum(rows))
+    critical, tolerated = -NormalDist().inv_cdf(false_alarm_rate / 2), -mean("tolerated_z")
+    narrowing = max(critical * spread, tolerated) / max(critical, tolerated)
+    expected = mean("expected")
+    evidence = Evidence(
+        score=score,
+        observed=mean("observed"),
+        expected=expected,
+        low=expected - narrowing * (expected - mean("low")),
+        high=expected + narrowing * (mean("high") - expected),
+        z=mean("z") / spread,
+    )
+    decides = any(entry.baseline_error is not None for entry in entries)
+    return evidence, decides and evidence.observed < evidence.low and mean("z") < -tolerated
+
+
+def _pool_classes(verdicts: Sequence[Verdict]) -> list[FallenClass]:
+    """Those that most of the batches name, with their scores in those batches."""
+    named: dict[Label, list[FallenClass]] = defaultdict(list)
+    for verdict in verdicts:
+        for each in verdict.fallen_classes:
+            named[each.label].append(each)
+    pooled = [
+        FallenClass(
+            label=label,
+            rows=sum(rows := [each.rows for each in falls]),
+            observed=fmean([each.observed for each in falls], rows),
+            expected=fmean([each.expected for each in falls], rows),
+        )
+        for label, falls in named.items()
+        if 2 * len(falls) > len(verdicts)
+    ]
+    return sorted(pooled, key=lambda each: (each.observed - each.expected) * math.sqrt(each.rows))
+
+
+def _is_widespread(shown: Sequence[bool]) -> bool:
+    """Whether more batches show it than chance explains. One is not enough, unless of two."""
+    return sum(shown) > max(1, _CHANCE_SHARE * len(shown)) or 2 * sum(shown) >= len(shown)
+
+
+def _rows(verdict: Verdict) -> int:
+    return verdict.judged_rows or 1
