@@ -96,3 +96,13 @@ def test_a_baseline_is_not_confused_with_other_files(tmp_path):
 def test_no_field_goes_unread(fields, message):
     with pytest.raises(errors.InvalidInputError, match=message):
         embedgauge.score(**fields)
+
+
+def test_anchors_and_baselines_take_more_rows_than_a_batch():
+    labels = np.arange(200_002) // 2
+    vectors = np.stack([labels, np.arange(200_002) % 2 / 4], axis=1)
+    with pytest.raises(errors.TooLargeError):
+        embedgauge.score(vectors, labels)
+    found = embedgauge.score(vectors, labels, anchors=16, scores="precision_at_1")
+    assert found.scores["precision_at_1"].value == 1
+    assert embedgauge.Baseline(vectors, labels).info.batch.rows == 200_002

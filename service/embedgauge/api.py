@@ -1,10 +1,11 @@
 """Scoring in this process, through the operations that the service's workers run."""
 
+import sys
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
 
-from embedgauge.batch.limits import MIB
+from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.engine.compute import Compute, Progress
 from embedgauge.errors import InvalidInputError, install_advice
 from embedgauge.files import write_whole
@@ -134,6 +135,8 @@ def compute_on(device: object, progress: Progress | None = None) -> Compute:
 
 def _run(job: Job, device: object, baseline: Baseline | None = None) -> Outcome:
     decoded = baseline._decoded if baseline else None
-    return run_job(
-        job, JobContext(compute_on(device), find_baseline=lambda encoder, dataset: decoded)
-    )
+    # Only all pairs of rows need a limit on their number.
+    linear = job.options.anchors or job.operation == "baseline"
+    limits = Limits(max_vectors=sys.maxsize) if linear else DEFAULT_LIMITS
+    context = JobContext(compute_on(device), limits, find_baseline=lambda encoder, dataset: decoded)
+    return run_job(job, context)
