@@ -24,6 +24,7 @@ from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
 from embedgauge.wire.reply import BatchShape, Notice, Problem
 from embedgauge.wire.result import ScoreResult, ScoreValue
+from embedgauge.wire.series import SeriesInfo, SeriesList
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo, Drift, Evidence, FallenClass, FarRow, Verdict
 
@@ -62,6 +63,8 @@ __all__ = [
     "ScoreChange",
     "ScoreResult",
     "ScoreValue",
+    "SeriesInfo",
+    "SeriesList",
     "Verdict",
     "WorseClass",
     "WorseRow",

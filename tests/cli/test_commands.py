@@ -187,7 +187,9 @@ def test_a_file_of_labels_follows_the_current_rows(run):
     np.savez("b.npz", embeddings=vectors[::-1], ids=np.arange(512)[::-1])
     pd.DataFrame({"topic": labels, "other": 1}).to_csv("y.csv", index=False)
     done = run("compare", "a.npz", "b.npz", "--labels", "y.csv", "--label-column", "topic")
-    assert (done.status, done.err) == (0, "")
+    assert done.status == 0
+    assert "y.csv are paired by position" in done.err
+    assert "rows are matched on 'ids'" in done.err
 
 
 def test_the_demo_catches_what_the_loss_rewards(run, tmp_path):

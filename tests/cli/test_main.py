@@ -56,7 +56,7 @@ def test_what_is_not_needed_is_not_imported(command, words, heavy):
     ("words", "message"),
     [
         ("scor good.npz", "did you mean 'score'"),
-        ("score", "required: FILE"),
+        ("score", "give a FILE, or --queries"),
         ("baseline", "required"),
         ("score good.npz --temprature 1", "did you mean '--temperature'"),
         ("score good.npz --enc a", "did you mean '--encoder'"),

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from embedgauge.batch.labels import Label
-from embedgauge.report import wording
-from embedgauge.report.wording import printable
+from embedgauge.report import printable, wording
 from embedgauge.wire.comparison import Comparison
 
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️"}

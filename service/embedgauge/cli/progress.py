@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from embedgauge.report.wording import printable, short
+from embedgauge.report import printable
+from embedgauge.report.wording import short
 
 # Called with the fraction of some work that is done.
 Advance = Callable[[float], None]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from embedgauge.errors import EmbedgaugeError, install_advice
-from embedgauge.report.wording import printable
+from embedgauge.report import printable
 
 if TYPE_CHECKING:
     from embedgauge.wire.verdict import Verdict

@@ -14,6 +14,7 @@ from embedgauge.cli.show import (
 )
 from embedgauge.cli.terminal import Cell, coloured, finding, heading, say, styled, table
 from embedgauge.report.wording import BATCHED, count, number, outcome, short
+from embedgauge.verdict.pooling import pool_verdicts
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.verdict import Verdict
 
@@ -39,8 +40,6 @@ class Tally:
     @cached_property
     def verdict(self) -> Verdict | None:
         """One for all the batches."""
-        from embedgauge.verdict.pooling import pool_verdicts
-
         verdicts = [result.verdict for result in self.results if result.verdict]
         return pool_verdicts(verdicts) if len(verdicts) > 1 else next(iter(verdicts), None)
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from embedgauge.cli.status import print_error
-from embedgauge.report.wording import printable
+from embedgauge.report import printable
 
 Cell = str | Text
 

@@ -11,9 +11,8 @@ from markupsafe import Markup
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import Label
 from embedgauge.gate.pairing import pair_rows
-from embedgauge.report import charts, wording
+from embedgauge.report import charts, printable, wording
 from embedgauge.report.sketch import Sketch, sketch
-from embedgauge.report.wording import printable
 from embedgauge.scores.table import SCORES
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.result import ScoreResult

@@ -101,8 +101,3 @@ def _rows(batch: BatchShape) -> str:
 def _vectors(batch: BatchShape) -> str:
     partitions = f"{batch.partitions} partitions of " if batch.partitions > 1 else ""
     return partitions + count(batch.dimensions, "dimension")
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelled out, so that a terminal cannot obey it."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
