@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING, Label, Labels, shorten
-from embedgauge.scores.measurement import Measurement, Neighbours
+from embedgauge.engine.compute import Compute
+from embedgauge.scores.measure import measure
+from embedgauge.scores.measurement import Measurement, Neighbours, Request
 from embedgauge.wire.explanation import (
     ClassReport,
     ConflictingDuplicates,
@@ -16,6 +18,7 @@ from embedgauge.wire.explanation import (
     HardRow,
     PartitionReport,
 )
+from embedgauge.wire.options import Options
 
 NEEDED_SCORES = ("batch_hard_triplet_loss", "precision_at_1")
 
@@ -25,6 +28,12 @@ MOST_DUPLICATE_GROUPS = 20
 MOST_IDS_IN_A_GROUP = 10
 
 _Floats = NDArray[np.float64]
+
+
+def measure_and_explain(batch: Batch, options: Options, compute: Compute) -> Explanation:
+    """For a batch that turned out to need explaining only once it had been judged."""
+    request = Request(NEEDED_SCORES, options.params, neighbours=True, anchors=options.anchors)
+    return explain(batch, measure(batch, request, compute))
 
 
 def explain(batch: Batch, measurement: Measurement) -> Explanation:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pickle import PickleBuffer
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from embedgauge.batch import Batch
 from embedgauge.batch.search import SearchBatch
 from embedgauge.wire.options import BaselineKeywords, CompareKeywords, Options, ScoreKeywords
 from embedgauge.wire.reply import Reply
+from embedgauge.wire.runs import is_bad_news
 
 AnyBatch = Batch | SearchBatch
 
@@ -49,6 +50,11 @@ class Job:
     data: Fields | Upload
     # An upload may hold more options, which its worker adds to these.
     options: Options
+    # When to add an explanation and a report's record, whatever the options say.
+    diagnose: Literal["bad news", "always"] | None = None
+
+    def is_diagnosed(self, reply: Reply) -> bool:
+        return self.diagnose == "always" or (self.diagnose is not None and is_bad_news(reply))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +63,9 @@ class Outcome:
     options: Options
     # What was read, for a report. It stays in the process that ran the job.
     batch: AnyBatch | None = None
+    candidate: AnyBatch | None = None
+    # What a report needs of those, which a worker sends in their place where the job is diagnosed.
+    record: bytes | None = None
     # Of the stored baseline that a pool's worker judged the batch against.
     baseline_digest: str | None = None
     # For the caller to store, after a baseline job.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedgauge.batch import Batch
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch
 from embedgauge.encoders.manifest import Role
@@ -40,6 +41,7 @@ ROLES: dict[str, Role] = {"queries": "query", "corpus": "document"}
 class _Work:
     """One job in hand, and what a model said while it made the vectors."""
 
+    job: Job
     data: Fields
     options: Any
     context: JobContext
@@ -74,15 +76,25 @@ class _Work:
 
 
 def _score(work: _Work) -> Outcome:
-    batch = work.batch()
+    batch, options, diagnose = work.batch(), work.options, work.job.diagnose
+    # A search's explanation costs next to nothing, where that of labelled rows takes more sweeping.
+    if diagnose == "always" or (diagnose and isinstance(batch, SearchBatch)):
+        options = options.model_copy(update={"explain": True})
     if isinstance(batch, SearchBatch):
         from embedgauge.jobs.search import score_search
 
-        result = score_search(batch, work.options, work.context)
+        result = score_search(batch, options, work.context)
     else:
         from embedgauge.jobs.scoring import score_batch
 
-        result = score_batch(batch, work.options, work.context)
+        result = score_batch(batch, options, work.context)
+    if not work.job.is_diagnosed(result) and not work.options.explain:
+        result = result.model_copy(update={"explanation": None})
+    elif result.explanation is None and isinstance(batch, Batch):
+        from embedgauge.jobs.explain import measure_and_explain
+
+        explanation = measure_and_explain(batch, options, work.context.compute)
+        result = result.model_copy(update={"explanation": explanation})
     seconds = round(time.perf_counter() - work.started, 6)
     result = with_notices(result, work.notices, provider=work.provider, seconds=seconds)
     return Outcome(result, work.options, batch)
@@ -103,7 +115,7 @@ def _compare(work: _Work) -> Outcome:
         for batch in (current, candidate):
             limits.check_k(options.k, batch.rows * batch.partitions)
         comparison = compare_batches(current, candidate, options, compute)
-    return Outcome(with_notices(comparison, work.notices), options, current)
+    return Outcome(with_notices(comparison, work.notices), options, current, candidate)
 
 
 def _set_baseline(work: _Work) -> Outcome:
@@ -173,7 +185,7 @@ def job_of(name: str, keywords: Mapping[str, Any], **data: Any) -> Job:
 
 def run_job(job: Job, context: JobContext) -> Outcome:
     operation = OPERATIONS[job.operation]
-    work = _Work({}, job.options, context)
+    work = _Work(job, {}, job.options, context)
     try:
         if not isinstance(job.data, Upload):
             work.data = job.data

@@ -19,7 +19,7 @@ _HEADERS = {
 
 
 def problem_response(error: EmbedgaugeError) -> Response:
-    problem = Problem(title=error.title, status=error.status, code=error.code, detail=error.detail)
+    problem = Problem.of(error)
     return Response(
         problem.model_dump_json(), error.status, _HEADERS.get(error.status), PROBLEM_TYPE
     )

@@ -7,6 +7,7 @@ from embedgauge.encoders.repository import ModelRepository
 from embedgauge.exporter.collector import MonitorCollector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.probes.service import Probes
+from embedgauge.runs.history import Runs
 from embedgauge.server.access import Tokens
 from embedgauge.server.admission import Queue
 from embedgauge.server.metrics import ServiceMetrics
@@ -25,6 +26,7 @@ class AppState:
     monitor: Monitor
     queue: Queue
     pool: Pool
+    runs: Runs
     probes: Probes
     metrics: ServiceMetrics
 
@@ -36,6 +38,7 @@ def build_state(settings: Settings, store: Store, environment: Mapping[str, str]
     monitor = Monitor(store, score_ttl=settings.score_ttl, max_score_sets=settings.max_score_sets)
     queue = Queue(settings.max_queue_jobs, settings.max_queue_bytes, settings.deadline)
     pool = create_pool(_pool_config(settings), store.fetch_baseline)
+    runs = Runs(store, pool, monitor, ttl=settings.run_ttl, max_bytes=settings.max_run_bytes)
     probes = Probes(
         settings.probes,
         pool=pool,
@@ -48,7 +51,7 @@ def build_state(settings: Settings, store: Store, environment: Mapping[str, str]
     metrics = ServiceMetrics(queue, pool)
     metrics.registry.register(MonitorCollector(monitor))
     metrics.registry.register(probes)
-    return AppState(settings, tokens, store, models, monitor, queue, pool, probes, metrics)
+    return AppState(settings, tokens, store, models, monitor, queue, pool, runs, probes, metrics)
 
 
 def _pool_config(settings: Settings) -> PoolConfig:

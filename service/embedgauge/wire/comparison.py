@@ -95,6 +95,7 @@ class Comparison(Reply):
     warnings: list[Notice]
     device: str
     seconds: float
+    run_id: str | None = optional("Where a service keeps this result: GET /runs/{id}")
 
     @property
     def search(self) -> bool:

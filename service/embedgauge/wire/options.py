@@ -34,6 +34,12 @@ def _printable(name: str) -> str:
     return name
 
 
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not hold a NUL")
+    return text
+
+
 def _known_score(name: str) -> str:
     return find_score(name).name
 
@@ -164,7 +170,10 @@ class Options(OptionSet):
     )
     require_baseline: bool = Field(False, description="Refuse a batch that has no baseline")
     explain: bool = Field(False, description="Add the per-class table and the hardest rows")
-    record: bool = Field(True, description="false leaves the score metrics untouched")
+    record: bool = Field(True, description="false leaves the metrics untouched, and keeps no run")
+    source: Annotated[str, Field(max_length=1024), AfterValidator(_storable)] | None = Field(
+        None, description="Free text to keep with the run, such as a CI job's address"
+    )
 
     @property
     def params(self) -> Params:
@@ -230,6 +239,7 @@ class ScoreKeywords(TypedDict, total=False):
     require_baseline: bool
     explain: bool
     record: bool
+    source: str | None
 
 
 class BaselineKeywords(ScoreKeywords, total=False):

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from embedgauge.batch import Batch
 from embedgauge.batch.search import SearchBatch
+from embedgauge.errors import EmbedgaugeError, kinds_by_code
 
 
 class Reply(BaseModel):
@@ -73,6 +74,13 @@ class Problem(Reply):
     status: int
     code: str = Field(description="Stable, for programs to act on")
     detail: str = Field(description="Names the field, the row and the remedy")
+
+    @classmethod
+    def of(cls, error: EmbedgaugeError) -> "Problem":
+        return cls(title=error.title, status=error.status, code=error.code, detail=error.detail)
+
+    def as_error(self) -> EmbedgaugeError:
+        return kinds_by_code().get(self.code, EmbedgaugeError)(self.detail)
 
 
 def retry_after(header: str) -> float:

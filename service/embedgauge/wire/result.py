@@ -29,3 +29,4 @@ class ScoreResult(Reply):
     device: str
     provider: str | None = optional("The onnxruntime provider, where a model made the vectors")
     seconds: float
+    run_id: str | None = optional("Where a service keeps this result: GET /runs/{id}")

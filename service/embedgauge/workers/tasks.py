@@ -65,7 +65,8 @@ class Tasks:
             # By value: what a worker publishes is lost with it.
             return to_frames(work(self._compute, task.index, task.count))
         compute = replace(self._compute, ready_workers=task.ready_workers)
-        return replace(run_job(task.job, replace(self._context, compute=compute)), batch=None)
+        outcome = run_job(task.job, replace(self._context, compute=compute))
+        return replace(outcome, batch=None, candidate=None)
 
     def as_error(self, fault: Exception) -> EmbedgaugeError:
         if isinstance(fault, EmbedgaugeError):

@@ -1,0 +1,1 @@
+"""Runs: every evaluation remembered, and long jobs seen to their end."""

@@ -1,0 +1,239 @@
+"""The tables of runs, and of the long jobs among them that have not ended."""
+
+import time
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+
+from embedgauge.storage.database import TABLES, Row, delete
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.options import Options
+from embedgauge.wire.reply import Problem
+from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.runs import (
+    UNFINISHED,
+    Result,
+    Run,
+    RunInfo,
+    RunList,
+    RunPoint,
+    RunQuery,
+    is_bad_news,
+)
+from embedgauge.wire.verdict import BaselineInfo
+
+_FILTERS = ("encoder", "version", "dataset", "status", "state")
+_INDEXED = (*([name] for name in _FILTERS), *(["encoder", name] for name in _FILTERS[1:4]))
+# What a run takes besides its texts and payloads: its numbers, and its entry in each index.
+_OVERHEAD_BYTES = 400
+_RESULTS: dict[str, type[Result]] = {
+    "score": ScoreResult,
+    "compare": Comparison,
+    "baseline": BaselineInfo,
+}
+
+RUNS = sa.Table(
+    "runs",
+    TABLES,
+    # When it was created, in microseconds, and unique: the order, the cursor and the time in one.
+    sa.Column(
+        "position",
+        sa.BigInteger().with_variant(sa.Integer(), "sqlite"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    *(sa.Column(name, sa.Text, nullable=name == "status") for name in ("kind", *_FILTERS)),
+    sa.Column("progress", sa.Double, nullable=False),
+    sa.Column("source", sa.Text),
+    sa.Column("drifted", sa.Boolean),
+    sa.Column("rows", sa.BigInteger),
+    sa.Column("summary", sa.Text),
+    sa.Column("problem", sa.Text),
+    sa.Column("baseline", sa.Text),
+    # Whether it is part of its series' history.
+    sa.Column("recorded", sa.Boolean, nullable=False),
+    sa.Column("bad_news", sa.Boolean, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("result", sa.LargeBinary),
+    sa.Column("record", sa.LargeBinary),
+    *(sa.Index(f"runs_by_{'_'.join(names)}", *names, "position") for names in _INDEXED),
+    sa.Index("runs_by_worth", "bad_news", "position", "size"),
+)
+JOBS = sa.Table(
+    "jobs",
+    TABLES,
+    sa.Column("id", sa.Text, primary_key=True),
+    # The replica that has its lease, which lasts while that replica is alive.
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("tries", sa.Integer, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("options", sa.Text, nullable=False),
+    # The upload: the name of its folder in the holder's spool, and how it was sent.
+    sa.Column("folder", sa.Text, nullable=False),
+    sa.Column("media_type", sa.Text, nullable=False),
+    sa.Column("gzipped", sa.Boolean, nullable=False),
+)
+
+_INFO = RUNS.c[("position", *(name for name in RunInfo.model_fields if name != "created"))]
+# Building a statement costs more than running it.
+_BLANK = dict.fromkeys(RUNS.c.keys()) | {"progress": 0.0, "recorded": False, "bad_news": False}
+_INSERT = RUNS.insert()
+_IS_THIS = RUNS.c.id == sa.bindparam("run")
+_LAST_AND_SAME = sa.select(
+    sa.select(sa.func.max(RUNS.c.position)).scalar_subquery(),
+    sa.select(RUNS.c.position).where(_IS_THIS).scalar_subquery(),
+)
+_HAS_ENDED = RUNS.c.state.not_in(UNFINISHED)
+
+
+def owner_columns(options: Options) -> Row:
+    return options.model_dump(include={"encoder", "version", "dataset", "source"})
+
+
+def result_columns(
+    result: Result, options: Options, baseline: str | None, record: bytes | None
+) -> Row:
+    columns: dict[str, object] = {"state": "done", "progress": 1.0, "record": record}
+    if isinstance(result, Comparison):
+        columns |= {"status": result.outcome, "summary": result.summary}
+    elif isinstance(result, ScoreResult):
+        columns |= {"baseline": baseline, "recorded": options.record}
+        if verdict := result.verdict:
+            columns |= verdict.model_dump(include={"status", "drifted", "summary"})
+    if "summary" in columns:  # It may quote a label, and PostgreSQL's text holds no NUL.
+        columns["summary"] = str(columns["summary"]).replace("\0", "\ufffd")
+    return columns | {
+        **owner_columns(options),
+        "rows": (result.current if isinstance(result, Comparison) else result.batch).rows,
+        "bad_news": is_bad_news(result),
+        "result": zlib.compress(result.model_dump_json().encode(), 1),
+    }
+
+
+def failure_columns(problem: Problem) -> Row:
+    return {"state": "failed", "problem": problem.model_dump_json()}
+
+
+def add(connection: sa.Connection, run_id: str, kind: str, columns: Row) -> bool:
+    """False where there is such a run already."""
+    last, same = connection.execute(_LAST_AND_SAME, {"run": run_id}).one()
+    if same is None:
+        position = max(time.time_ns() // 1000, (last or 0) + 1)
+        row = {**columns, "position": position, "id": run_id, "kind": kind}
+        connection.execute(_INSERT, _BLANK | row | {"size": size_of(columns)})
+    return same is None
+
+
+def size_of(columns: Row) -> int:
+    """Names count once for the row, and once for each index that holds them."""
+    copies = {name: 1 + sum(name in names for names in _INDEXED) for name in _FILTERS}
+    return _OVERHEAD_BYTES + sum(
+        len(value) * copies.get(name, 1)
+        for name, value in columns.items()
+        if isinstance(value, str | bytes)
+    )
+
+
+def change(connection: sa.Connection, run_id: str, columns: Row) -> bool:
+    """False, and no change, where the run has ended or is gone."""
+    unfinished = RUNS.update().where(RUNS.c.id == run_id, ~_HAS_ENDED)
+    return bool(connection.execute(unfinished.values(**columns)).rowcount)
+
+
+def end(connection: sa.Connection, run_id: str, columns: Row) -> bool:
+    """Ends a long job, unless it has ended before."""
+    delete(connection, JOBS, id=run_id)
+    return change(connection, run_id, {**columns, "size": size_of(columns)})
+
+
+def find(connection: sa.Connection, run_id: str) -> Run | None:
+    row = connection.execute(sa.select(*_INFO, RUNS.c.result).where(RUNS.c.id == run_id)).first()
+    return row and Run(**_fields(row) | {"result": row.result and _result(row.kind, row.result)})
+
+
+def find_record(connection: sa.Connection, run_id: str) -> bytes | None:
+    return connection.execute(sa.select(RUNS.c.record).where(RUNS.c.id == run_id)).scalar()
+
+
+def page(connection: sa.Connection, query: RunQuery) -> RunList:
+    rows = _newest(connection, query, history=False)
+    runs = [RunInfo(**_fields(row)) for row in rows[: query.limit]]
+    return RunList(runs=runs, next=str(rows[-2].position) if len(rows) > query.limit else None)
+
+
+def history(connection: sa.Connection, query: RunQuery) -> list[RunPoint]:
+    """The latest batches that were recorded, oldest first."""
+    return [_point(row) for row in _newest(connection, query, history=True)[: query.limit]][::-1]
+
+
+def used_bytes(connection: sa.Connection) -> int:
+    return int(connection.execute(sa.select(sa.func.sum(RUNS.c.size))).scalar() or 0)
+
+
+def expired(connection: sa.Connection, oldest: float, most: int) -> Sequence[int]:
+    """The positions of some runs from before that time."""
+    old = sa.select(RUNS.c.position).where(RUNS.c.position < _position(oldest), _HAS_ENDED)
+    return connection.execute(old.order_by(RUNS.c.position).limit(most)).scalars().all()
+
+
+def least_worth(connection: sa.Connection, most: int) -> Sequence[Any]:
+    """The position and size of the next runs to make room: the healthy, then the oldest."""
+    query = sa.select(RUNS.c.position, RUNS.c.size).where(_HAS_ENDED)
+    return connection.execute(query.order_by(RUNS.c.bad_news, RUNS.c.position).limit(most)).all()
+
+
+def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
+    connection.execute(RUNS.delete().where(RUNS.c.position.in_(positions)))
+
+
+def _newest(connection: sa.Connection, query: RunQuery, *, history: bool) -> Sequence[Any]:
+    """One more than the limit, which shows whether there is another page."""
+    given = query.model_dump(include=set(_FILTERS), exclude_none=True)
+    bounds = {
+        "first": _position(query.since or 0),
+        "before": int(query.cursor or _position(float("inf"))),
+        "most": query.limit + 1,
+    }
+    return connection.execute(_listing(tuple(given), history), given | bounds).all()
+
+
+@cache
+def _listing(filters: tuple[str, ...], history: bool) -> sa.Select[Any]:
+    query = sa.select(*_INFO).where(
+        *(RUNS.c[name] == sa.bindparam(name) for name in filters),
+        RUNS.c.position >= sa.bindparam("first"),
+        RUNS.c.position < sa.bindparam("before"),
+    )
+    if history:
+        query = query.add_columns(RUNS.c.baseline, RUNS.c.result).where(RUNS.c.recorded)
+    return query.order_by(RUNS.c.position.desc()).limit(sa.bindparam("most"))
+
+
+def _position(seconds: float) -> int:
+    return round(min(max(seconds, 0), 1e12) * 1e6)
+
+
+def _fields(row: sa.Row[Any]) -> dict[str, Any]:
+    problem = row.problem and Problem.model_validate_json(row.problem)
+    return row._asdict() | {"created": row.position / 1e6, "problem": problem}
+
+
+def _result(kind: str, stored: bytes) -> Result:
+    return _RESULTS[kind].model_validate_json(zlib.decompress(stored))
+
+
+def _point(row: sa.Row[Any]) -> RunPoint:
+    result = _result(row.kind, row.result)
+    assert isinstance(result, ScoreResult)
+    verdict = result.verdict
+    return RunPoint(
+        **_fields(row),
+        alarm=verdict and verdict.alarm,
+        scores={name: score.value for name, score in result.scores.items()},
+        evidence=verdict.evidence if verdict else [],
+        drift=verdict.drift.evidence if verdict and verdict.drift else [],
+    )

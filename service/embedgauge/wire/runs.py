@@ -1,0 +1,109 @@
+"""The runs that a service remembers."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic.types import AwareDatetime
+
+from embedgauge.wire.comparison import Comparison
+from embedgauge.wire.options import Name, OptionSet
+from embedgauge.wire.reply import Problem, Reply
+from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.verdict import BaselineInfo, Evidence
+
+Kind = Literal["score", "compare", "baseline"]
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+RunStatus = Literal["ok", "degraded", "inconclusive", "pass", "fail"]
+Result = ScoreResult | Comparison | BaselineInfo
+
+UNFINISHED: tuple[State, ...] = ("queued", "running")
+RESPOND_ASYNC = "respond-async"
+
+
+class RunInfo(Reply):
+    """One evaluation that the service took on: a request, a probe's turn or a window."""
+
+    id: str
+    kind: Kind
+    state: State
+    progress: float = Field(description="From 0 to 1")
+    created: float = Field(description="Seconds since the Unix epoch")
+    encoder: str
+    version: str
+    dataset: str
+    source: str | None
+    status: RunStatus | None = Field(None, description="The verdict's, or the gate's outcome")
+    drifted: bool | None = None
+    rows: int | None = Field(None, description="Once it is done")
+    summary: str | None = Field(None, description="The verdict or the outcome in one sentence")
+    problem: Problem | None = Field(None, description="Why it failed")
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in UNFINISHED
+
+
+class Run(RunInfo):
+    result: Result | None = Field(
+        None, description="The reply, with `explanation` where one was kept"
+    )
+
+
+class RunList(Reply):
+    runs: list[RunInfo] = Field(description="Newest first")
+    next: str | None = Field(description="The cursor of the next page; null on the last")
+
+
+class RunPoint(Reply):
+    """One scored batch in a series' history."""
+
+    id: str
+    created: float
+    version: str
+    baseline: str | None = Field(description="The digest of the baseline that judged it")
+    rows: int
+    status: RunStatus | None
+    drifted: bool | None
+    alarm: bool | None
+    scores: dict[str, float | None]
+    evidence: list[Evidence] = Field(description="The verdict's, with the expected bands")
+    drift: list[Evidence]
+
+
+def _seconds(value: Any) -> Any:
+    """A time may also be given in ISO 8601, where no zone means UTC."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        pass
+    for text in (value, f"{value}Z", f"{value}T00:00Z") if value is not None else ():
+        try:
+            return TypeAdapter(AwareDatetime).validate_python(text).timestamp()
+        except ValueError:
+            continue
+    if value is not None:
+        raise ValueError("must be seconds since the Unix epoch, or a time such as 2026-03-01T12:00Z")
+    return None
+
+
+class RunQuery(OptionSet):
+    encoder: Name | None = Field(None, description="Only this encoder's")
+    version: Name | None = Field(None, description="Only this version's")
+    dataset: Name | None = Field(None, description="Only this dataset's")
+    status: RunStatus | None = Field(None, description="Only those of this verdict or outcome")
+    state: State | None = Field(None, description="Only those in this state")
+    since: Annotated[float | None, BeforeValidator(_seconds)] = Field(
+        None, description="Only those from this time on: Unix seconds, or ISO 8601"
+    )
+    limit: int = Field(50, ge=1, le=1000, description="The most runs on a page")
+    cursor: Annotated[str, Field(pattern="^[0-9]{1,18}$")] | None = Field(
+        None, description="The `next` of the page before"
+    )
+
+
+def is_bad_news(result: Reply) -> bool:
+    """Degraded, drifted or failed: such a run is explained unasked, and is the last to go."""
+    if isinstance(result, Comparison):
+        return result.outcome == "fail"
+    verdict = result.verdict if isinstance(result, ScoreResult) else None
+    return verdict is not None and (verdict.status == "degraded" or bool(verdict.drifted))
