@@ -41,7 +41,7 @@ def run_id_of(key: str | None, kind: str, options: Options) -> str:
     """Retries of a request, which share an Idempotency-Key, are one run."""
     if not key:
         return secrets.token_hex(12)
-    named = repr((key, kind, options.encoder, options.version, options.dataset))
+    named = repr((key, kind, *options.series.values()))
     return hashlib.blake2b(named.encode(), digest_size=12).hexdigest()
 
 

@@ -129,6 +129,7 @@ async def admit(
     operation, query, headers = OPERATIONS[name], read_query(scope), Headers(scope=scope)
     try:
         options = operation.options.parse({}, query)
+        scope["state"]["facts"] |= {name: query[name] for name in options.series if name in query}
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         size, gzipped = int(headers.get("content-length", 0)), _is_gzipped(headers)
         check_size = partial(operation.check_size, media_type, limits=settings.limits)

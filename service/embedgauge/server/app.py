@@ -64,6 +64,8 @@ class _Front:
         started, headers = time.perf_counter(), Headers(scope=scope)
         answer = _Answer(send, _id_of(headers))
         request_id.set(answer.request_id)
+        # What a route learns of the request, for its line in the log.
+        scope["state"]["facts"] = {}
         routes = router.at(scope["path"])
         try:
             await self._serve(routes.get(scope["method"]), scope, receive, answer)
@@ -116,8 +118,8 @@ class _Front:
             "route": path,
             "status": status,
             "code": error and error.code,
-            "encoder": error.encoder if error else scope["state"].get("encoder"),
-            "verdict": scope["state"].get("verdict"),
+            **scope["state"]["facts"],
+            **({"encoder": error.encoder} if error and error.encoder else {}),
             "seconds": round(seconds, 4),
             "client": scope["client"] and scope["client"][0],
         }

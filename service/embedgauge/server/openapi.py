@@ -83,7 +83,7 @@ def declaration(route: Route) -> dict[str, Any]:
     raised += [*(_QUERY_ERRORS if query else ()), *(_JOB_ERRORS if operation else ())]
     declared: dict[str, Any] = {"responses": problems(*raised)}
     extra: Schema = {"parameters": _query_parameters(query)} if query else {}
-    if route.operation == "score":
+    if route.operation in _BODIES:
         extra["parameters"].append(_IDEMPOTENCY_KEY)
     if route.operation and operation:
         declared["response_model"] = operation.reply

@@ -20,7 +20,8 @@ from embedgauge.wire.models import ModelList
 from embedgauge.wire.options import Name, OptionSet
 from embedgauge.wire.probes import ProbeList
 from embedgauge.wire.reply import Reply
-from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.runs import Run, RunList, RunQuery, status_of
+from embedgauge.wire.series import SeriesList
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
 
@@ -60,21 +61,31 @@ class ProbeQuery(OptionSet):
 @route("POST", "/score", "scorer", operation="score")
 async def score(request: Request, service: Service) -> Response:
     """Scores one batch, judges it against its baseline, and exports the result to /metrics."""
-    outcome = await _run_job(request, service)
-    assert isinstance(outcome.reply, ScoreResult)
-    request.state.verdict = outcome.reply.verdict and outcome.reply.verdict.status
-    key = request.headers.get("idempotency-key")
-    return _json(
-        await service.monitor.record(
-            outcome.reply, outcome.options, key, baseline=outcome.baseline_digest
-        )
-    )
+    return await _evaluate(request, service)
 
 
 @route("POST", "/compare", "scorer", operation="compare")
 async def compare(request: Request, service: Service) -> Response:
-    """Gates a candidate encoder against the current one on the same rows. Records nothing."""
-    return _json((await _run_job(request, service)).reply)
+    """Gates a candidate encoder against the current one on the same rows. No metric changes."""
+    return await _evaluate(request, service)
+
+
+@route("GET", "/runs", "scorer", query=RunQuery, errors=[StorageError])
+async def list_runs(request: Request, service: Service) -> RunList:
+    """The runs that are kept, newest first, without their results."""
+    return await asyncio.to_thread(service.runs.list, request.state.query)
+
+
+@route("GET", "/runs/{id}", "scorer", errors=[NotFoundError, StorageError], polled=True)
+async def get_run(id: str, service: Service) -> Run:
+    """One run, with its result or its problem once it has ended."""
+    return await asyncio.to_thread(service.runs.get, id)
+
+
+@route("GET", "/series", "scorer", errors=[StorageError])
+async def list_series(service: Service) -> SeriesList:
+    """Each series with its state and since when, the gravest first."""
+    return SeriesList(series=await asyncio.to_thread(service.monitor.series_infos))
 
 
 @route("POST", "/refusals", "scorer", query=RefusalQuery, status=204)
@@ -194,6 +205,13 @@ def _json(reply: Reply) -> Response:
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
+async def _evaluate(request: Request, service: AppState) -> Response:
+    outcome = await _run_job(request, service)
+    reply = await service.runs.record(outcome, request.headers.get("idempotency-key"))
+    request.state.facts |= {"verdict": status_of(reply), "run_id": reply.run_id}
+    return _json(reply)
+
+
 async def _keep_baseline(outcome: Outcome, service: AppState) -> Response:
     assert isinstance(outcome.reply, BaselineInfo)
     assert outcome.baseline_payload is not None
@@ -203,7 +221,7 @@ async def _keep_baseline(outcome: Outcome, service: AppState) -> Response:
 
 async def _run_job(request: Request, service: AppState) -> Outcome:
     """Drops the work if the client leaves, which by itself would not cancel a handler."""
-    work = asyncio.ensure_future(service.pool.run(request.state.job))
+    work = asyncio.ensure_future(service.runs.work(request.state.job))
     # The body has been read, so the only message left to receive is the disconnect.
     departure = asyncio.ensure_future(request.receive())
     try:
@@ -214,5 +232,5 @@ async def _run_job(request: Request, service: AppState) -> Outcome:
     if work not in done:
         raise ClientLeftError
     outcome = work.result()
-    request.state.encoder = outcome.options.encoder
+    request.state.facts |= outcome.options.series
     return outcome

@@ -6,7 +6,9 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from embedgauge.server.access import Tokens
 from embedgauge.server.app import create_app
@@ -48,18 +50,29 @@ def is_exposed(address: str, tokens: Tokens) -> bool:
 async def _run(state: AppState, server: DrainingServer, listener: socket.socket) -> None:
     try:
         await state.pool.start()
-        async with state.probes.running():
+        async with _running(state.runs.keep_pruned()), state.probes.running():
             await server.serve([listener])
     finally:
         await state.pool.close()
-        state.monitor.journal.close()
+        state.monitor.close()
+
+
+@asynccontextmanager
+async def _running(loop: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(loop)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
 
 
 def _announce(state: AppState, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     scheme = "https" if state.settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    logger.info("Listening", extra={"url": url, "state": state.store.folder})
+    logger.info("Listening", extra={"url": url, "state": state.store.name})
     if is_exposed(host, state.tokens):
         logger.warning(
             "Listening beyond loopback with no token: anyone who can connect may score and "

@@ -69,6 +69,19 @@ class Settings(OptionSet):
         1000, description="The most sets of encoder, version, dataset and options in /metrics"
     )
     score_ttl: Seconds = Field(26 * 3600, description="Seconds for which a score stays in /metrics")
+    run_ttl: Seconds = Field(30 * 86400, description="Seconds for which a run is kept")
+    max_run_bytes: Count = Field(
+        1024 * MIB, description="The room for runs; past it the oldest healthy ones go first"
+    )
+    max_job_vectors: Count = Field(5_000_000, description="The most vectors in a long job")
+    max_spool_bytes: Count = Field(
+        32 * 1024 * MIB, description="The room on disk for the uploads of long jobs"
+    )
+    spool: Path | None = Field(
+        None,
+        description="The folder for those uploads; by default spool/ in the state folder, "
+        "or with PostgreSQL in the user's data folder",
+    )
 
     deadline: Seconds = Field(300, description="Seconds for a batch's upload, wait and work")
     upload_timeout: Seconds = Field(

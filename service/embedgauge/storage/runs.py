@@ -91,7 +91,7 @@ _HAS_ENDED = RUNS.c.state.not_in(UNFINISHED)
 
 
 def owner_columns(options: Options) -> Row:
-    return options.model_dump(include={"encoder", "version", "dataset", "source"})
+    return {**options.series, "source": options.source}
 
 
 def result_columns(

@@ -176,6 +176,10 @@ class Options(OptionSet):
     )
 
     @property
+    def series(self) -> dict[str, str]:
+        return {"encoder": self.encoder, "version": self.version, "dataset": self.dataset}
+
+    @property
     def params(self) -> Params:
         return Params(**{field.name: getattr(self, field.name) for field in fields(Params)})
 

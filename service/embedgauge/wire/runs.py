@@ -82,7 +82,9 @@ def _seconds(value: Any) -> Any:
         except ValueError:
             continue
     if value is not None:
-        raise ValueError("must be seconds since the Unix epoch, or a time such as 2026-03-01T12:00Z")
+        raise ValueError(
+            "must be seconds since the Unix epoch, or a time such as 2026-03-01T12:00Z"
+        )
     return None
 
 
@@ -101,9 +103,13 @@ class RunQuery(OptionSet):
     )
 
 
+def status_of(result: Reply) -> RunStatus | None:
+    if isinstance(result, Comparison):
+        return result.outcome
+    return result.verdict.status if isinstance(result, ScoreResult) and result.verdict else None
+
+
 def is_bad_news(result: Reply) -> bool:
     """Degraded, drifted or failed: such a run is explained unasked, and is the last to go."""
-    if isinstance(result, Comparison):
-        return result.outcome == "fail"
     verdict = result.verdict if isinstance(result, ScoreResult) else None
-    return verdict is not None and (verdict.status == "degraded" or bool(verdict.drifted))
+    return status_of(result) in ("degraded", "fail") or bool(verdict and verdict.drifted)
