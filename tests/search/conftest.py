@@ -27,4 +27,4 @@ def small_pieces(monkeypatch):
         monkeypatch.setattr(reader, "piece_values", 128 * 70)
     monkeypatch.setattr(search, "_tile_values", lambda _: 512)
     monkeypatch.setattr(search_kernel, "_VALUES_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(search_kernel, "_QUERIES_AT_ONCE", 6)
+    monkeypatch.setattr(search_kernel, "_ROWS_AT_ONCE", 6)

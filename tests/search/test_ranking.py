@@ -100,6 +100,37 @@ def test_lists_are_exact_and_ties_go_to_the_less_relevant(kind, metric, device, 
 
 
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("spread", [1, 1e-2, 1e-4])
+def test_a_long_piece_of_clusters_and_copies_ranks_as_float64_does(spread, metric, device):
+    """Here bars rise many times, and tight clusters are searched apart."""
+    random = np.random.default_rng(4)
+    x = random.normal(size=(4, 24))[random.integers(4, size=6000)]
+    x += random.normal(size=x.shape) * np.where(np.arange(6000) % 5, spread, 1)[:, None]
+    queries, corpus = (
+        x[:20].astype(np.float32),
+        x[random.integers(20, 6000, 6000)].astype(np.float32),
+    )
+    labels, groups = random.integers(3, size=(2, 6000))
+    batch = make_search_batch(
+        queries=queries,
+        corpus=corpus,
+        query_labels=labels[:20],
+        corpus_labels=labels,
+        query_groups=groups[:20],
+        corpus_groups=groups,
+    )
+    found = ranking_of(batch, metric, 30, device)
+    a, b = queries.astype(float), corpus.astype(float)
+    if metric == "cosine":
+        a, b = (side / np.linalg.norm(side, axis=1, keepdims=True) for side in (a, b))
+    for query, vector in enumerate(a):
+        costs = (-b * vector if metric == "dot" else (b - vector) ** 2).sum(axis=1)
+        costs[groups == groups[query]] = np.inf
+        expected = np.lexsort((labels == labels[query], costs))[:30]
+        assert found.documents[query].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("metric", METRICS)
 def test_roundings_that_all_fall_one_way_hide_no_document(metric, device):
     """Every coordinate but the first lies just under half a step, and the query sums them all."""
     corpus = np.zeros((400, 200), np.float32)
@@ -116,7 +147,7 @@ def test_roundings_that_all_fall_one_way_hide_no_document(metric, device):
 
 
 def test_the_screen_spares_nearly_every_pair_its_exact_value(monkeypatch):
-    """Also where vectors share an offset, or the corpus is nearly one point."""
+    """Also where vectors share an offset, or the corpus is nearly one point or two."""
     random, pairs = np.random.default_rng(0), []
     exact = search.Ranker._exact
 
@@ -125,13 +156,14 @@ def test_the_screen_spares_nearly_every_pair_its_exact_value(monkeypatch):
         return exact(self, metric, queries, documents, these, those)
 
     monkeypatch.setattr(search.Ranker, "_exact", counted)
-    for spread in (1, 1e-2, 1e-6, 0):
-        x = random.normal(size=64) + spread * random.normal(size=(2020, 64))
+    for points, spread in [(1, 1), (1, 1e-2), (1, 1e-6), (1, 0), (2, 1e-6)]:
+        x = np.resize(random.normal(size=(points, 64)), (2020, 64))
+        x += spread * random.normal(size=x.shape)
         batch = make_search_batch(queries=x[:20], corpus=x[20:], qrels={0: [0]})
         ranker = search.Ranker(batch, "cosine", 10, torch.device("cpu"))
         for piece in search.pieces(batch, torch.device("cpu"), 1 << 20):
             ranker.visit(piece, lambda _: None)
-        assert 0 < sum(pairs) <= 20 * 12
+        assert 0 < sum(pairs) <= 20 * 12 * points
         pairs.clear()
 
 

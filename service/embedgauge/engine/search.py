@@ -9,7 +9,7 @@ it does not depend on the order of the dimensions or on where the pair lies in a
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from torch import Tensor
 from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.devices import upload
-from embedgauge.engine.order import Floats, Integers, Vectors
+from embedgauge.engine.order import Floats, Integers
+from embedgauge.engine.threads import over_rows
 
 Metric = Literal["cosine", "dot", "euclidean"]
 
@@ -31,6 +32,8 @@ GRADE_SHIFT = 40
 NEAR, PARALLEL = 1e-4, 1e-28
 
 _SAMPLE = 63
+# Documents form a cluster if they lie within this share of their distance from the centre.
+_TIGHT = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,7 @@ class Ranking:
 
     @classmethod
     def join(cls, parts: list["Ranking"]) -> "Ranking":
-        """The lists of several runs of queries."""
+        """The lists of several spans of queries."""
         results = [part.result_values for part in parts if part.result_values is not None]
         return cls(
             np.concatenate([part.documents for part in parts]),
@@ -53,6 +56,21 @@ class Ranking:
             np.concatenate([part.grades for part in parts]),
             np.concatenate(results) if results else None,
         )
+
+
+class Runs(NamedTuple):
+    """Rows of a piece in an order that keeps equal ones together, and the edges of those runs."""
+
+    order: Integers
+    edges: Integers
+
+    @property
+    def distinct(self) -> Integers:
+        return self.order[self.edges[:-1]]
+
+    def where(self, kept: NDArray[np.bool_]) -> "Runs":
+        sizes = np.diff(self.edges)
+        return Runs(self.order[kept.repeat(sizes)], np.append(0, sizes[kept].cumsum()))
 
 
 class Piece:
@@ -64,28 +82,27 @@ class Piece:
         self.start, self.array, self.vectors = start, vectors, upload(vectors, device)
         self.stop, self._batch = start + len(vectors), batch
 
-    @cached_property
-    def copies(self) -> tuple[Integers, Integers]:
-        """The rows in an order that keeps equal ones together, and the edges of those runs.
-
-        The order is the hashes', so a sorted corpus is searched as fast as a shuffled one.
-        """
-        hashes = Vectors(self.array, False, self.vectors.device).hashes()
+    def find_runs(self) -> Runs:
+        """In the order of their hashes, so a sorted corpus is searched as fast as a shuffled one."""
+        vectors, device = self.vectors, self.vectors.device
+        odd = upload(np.random.default_rng(0).integers(1 << 63, size=vectors.shape[1]) | 1, device)
+        chunks = over_rows(lambda rows: backend_for(device).hashes(vectors[rows], odd), vectors)
+        hashes = torch.cat(chunks).numpy(force=True)
         order = np.argsort(hashes, kind="stable")
         same = np.flatnonzero(np.diff(hashes[order]) == 0)
         begins = np.ones(len(order) + 1, bool)
-        for pairs in _runs(len(same), (1 << 16) // self.array.shape[1]):
+        for pairs in _spans(len(same), (1 << 16) // self.array.shape[1]):
             these, those = order[same[pairs]], order[same[pairs] + 1]
             begins[same[pairs] + 1] = (self.array[these] != self.array[those]).any(axis=1)
-        return order, np.flatnonzero(begins)
+        return Runs(order, np.flatnonzero(begins))
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of queries, each with its grade for every row here. A skipped row's is NONE."""
+        """Spans of queries, each with its grade for every row here. A skipped row's is NONE."""
         batch, device, rows = self._batch, self.vectors.device, len(self.array)
         judged = batch.judgements
         here = np.flatnonzero((judged.documents >= self.start) & (judged.documents < self.stop))
         edges = np.searchsorted(here, judged.starts)
-        for queries in _runs(batch.rows, _tile_values(device) // rows):
+        for queries in _spans(batch.rows, _tile_values(device) // rows):
             topics, topic_of = np.unique(judged.topics[queries], return_inverse=True)
             counts = edges[topics + 1] - edges[topics]
             owners = np.repeat(np.arange(len(topics)), counts)
@@ -157,9 +174,14 @@ class Ranker:
 
     def visit(self, piece: Piece, progress: Callable[[float], None]) -> None:
         documents = self._points(piece.vectors)
-        order, edges = piece.copies
-        distinct = upload(order[edges[:-1]], self._device)
-        self._admit(piece, documents, *self._screens(documents, distinct), progress)
+        parts = self._clusters(documents, piece.find_runs())
+
+        def report(before: int, fraction: float) -> None:
+            progress((before + fraction) / len(parts))
+
+        for before, part in enumerate(parts):
+            screens = self._screens(documents, upload(part.distinct, self._device))
+            self._admit(piece, documents, part, *screens, partial(report, before))
         if self._of_results is not None and (results := self._batch.results) is not None:
             places = np.nonzero((results >= piece.start) & (results < piece.stop))
             pairs = (
@@ -185,13 +207,32 @@ class Ranker:
         halves = self._exact("euclidean", origin, Points(vectors, unknown), rows * 0, rows)
         return Points(vectors, halves.abs_().mul_(2))
 
+    def _scales(self, points: Points) -> Tensor:
+        if self._metric == "cosine":
+            return points.squares.rsqrt().nan_to_num_(posinf=0)
+        return torch.ones_like(points.squares)
+
+    def _clusters(self, documents: Points, runs: Runs) -> list[Runs]:
+        """Sets large, tight clusters apart: only from a centre of their own do their rows differ."""
+        scales, rows = self._scales(documents), upload(runs.distinct[:_SAMPLE], self._device)
+        sample = documents.vectors[rows] * scales[rows, None]
+        offsets = sample - sample.median(dim=0).values
+        radii = _TIGHT * offsets.norm(dim=1)
+        near = torch.cdist(offsets, offsets) < radii[:, None]
+        leads = (near.sum(dim=1) > 2) & ~near.tril(-1).any(dim=1)
+        if len(runs.edges) < 16 * _SAMPLE or not leads.any():
+            return [runs]
+        # Float32 will do: a row in the wrong cluster costs only time.
+        gaps = (documents.vectors @ sample[leads].float().T) * (-2 * scales[:, None])
+        gaps += (documents.squares * scales.square())[:, None] + sample[leads].square().sum(dim=1)
+        gap, nearest = gaps.div_(radii[leads].square()).min(dim=1)
+        clusters = nearest.where(gap < 1, NONE).numpy(force=True)[runs.distinct]
+        return [runs.where(clusters == cluster) for cluster in np.unique(clusters)]
+
     def _screens(self, documents: Points, distinct: Tensor) -> tuple[Screen, Screen]:
         """The queries' and the distinct documents'. Centring keeps the errors small."""
         queries, cosine = self._queries, self._metric == "cosine"
-        scales = [
-            side.squares.rsqrt().nan_to_num_(posinf=0) if cosine else torch.ones_like(side.squares)
-            for side in (queries, documents)
-        ]
+        scales = self._scales(queries), self._scales(documents)
         sample = distinct[:_SAMPLE]
         centre = (documents.vectors[sample] * scales[1][sample, None]).median(dim=0).values
         square, ones = centre.square().sum(), scales[1].new_ones(len(distinct))
@@ -202,8 +243,8 @@ class Ranker:
             along = torch.cat([chunk.double() @ centre for chunk in chunks])
             weight = (along / square).nan_to_num_(0, 0, 0)
         every = torch.arange(len(weight), device=self._device)
-        a = self._round(queries.vectors, every, scales[0], weight, centre)
-        b = self._round(documents.vectors, distinct, scales[1][distinct], ones, centre)
+        a = self._round(queries.vectors, every, scales[0], weight, centre, "query")
+        b = self._round(documents.vectors, distinct, scales[1][distinct], ones, centre, "document")
 
         # Far more than float64 can lose in the steps above and in the exact value.
         loss = (len(centre) + 1024) * 2.0**-50
@@ -225,7 +266,13 @@ class Ranker:
         )
 
     def _round(
-        self, vectors: Tensor, rows: Tensor, scales: Tensor, weights: Tensor, centre: Tensor
+        self,
+        vectors: Tensor,
+        rows: Tensor,
+        scales: Tensor,
+        weights: Tensor,
+        centre: Tensor,
+        side: str,
     ) -> Rounded:
         """Those rows, each times its scale, less the centre times its weight."""
         offsets = (vectors[rows] * scales[:, None]).addr_(weights, centre, alpha=-1)
@@ -238,26 +285,27 @@ class Ranker:
         self,
         piece: Piece,
         documents: Points,
+        runs: Runs,
         a: Screen,
         b: Screen,
         progress: Callable[[float], None],
     ) -> None:
-        """Puts into the lists the piece's documents that belong there."""
-        order, edges = piece.copies
-        distinct = upload(order[edges[:-1]], self._device)
-        runs = np.empty_like(order)
-        runs[order] = np.repeat(np.arange(len(distinct)), np.diff(edges))
-        run_of, depth = upload(runs, self._device), self._values.shape[1]
-        rows = torch.arange(piece.start, piece.stop, device=self._device)
+        """Puts into the lists the documents of those runs that belong there."""
+        run_of = np.repeat(np.arange(len(runs.distinct)), np.diff(runs.edges))
+        distinct, order, columns = (
+            upload(each, self._device) for each in (runs.distinct, runs.order, run_of)
+        )
+        rows, depth = piece.start + order, self._values.shape[1]
 
         def with_list(
             queries: slice, of_distinct: Tensor, skipped: Tensor
         ) -> tuple[Tensor, Tensor]:
-            of_rows = of_distinct[:, run_of].masked_fill_(skipped, -math.inf)
+            of_rows = of_distinct[:, columns].masked_fill_(skipped, -math.inf)
             joined = torch.cat([self._values[queries], of_rows], dim=1)
             return joined, joined.topk(depth, sorted=False).values.amin(dim=1, keepdim=True)
 
-        for queries, grades in piece.tiles():
+        for queries, tile in piece.tiles():
+            grades = tile[:, order]
             part, skipped = Screen(*(each[queries] for each in a)), grades == NONE
             rough = (part.coordinates @ b.coordinates.T) * part.step[:, None]
             rough.mul_(b.step).add_(part.shift[:, None]).addr_(part.weight, b.shift)
@@ -282,23 +330,23 @@ class Ranker:
     ) -> Tensor:
         """The value of each pair of rows."""
         values = queries.squares.new_empty(len(these))
-        for run in _runs(len(these), _tile_values(self._device) // queries.vectors.shape[1]):
+        for span in _spans(len(these), _tile_values(self._device) // queries.vectors.shape[1]):
             left, right = (
-                queries.vectors[these[run]].double(),
-                documents.vectors[those[run]].double(),
+                queries.vectors[these[span]].double(),
+                documents.vectors[those[span]].double(),
             )
             if metric == "euclidean":
-                values[run] = _sum((left - right).square_()) / -2
+                values[span] = _sum((left - right).square_()) / -2
                 continue
             found = _sum(left * right)
             if metric == "cosine":
-                own, other = queries.squares[these[run]], documents.squares[those[run]]
+                own, other = queries.squares[these[span]], documents.squares[those[span]]
                 # Squared, whole numbers' cosines are equal as floats if they are as fractions.
                 cosine = (found.square() / other / own).nan_to_num_(0).sqrt_().copysign_(found)
                 left.div_(own.sqrt()[:, None]).sub_(right.div_(other.sqrt()[:, None]))
                 gap = _sum(left.square_()) / 2
                 found = (cosine - 1).where(cosine <= 1 - NEAR, -gap.where(gap > PARALLEL, 0))
-            values[run] = found
+            values[span] = found
         return values
 
 
@@ -321,6 +369,6 @@ def _tile_values(device: torch.device) -> int:
     return 1 << (20 if device.type == "cpu" else 24)
 
 
-def _runs(count: int, longest: int) -> Iterator[slice]:
+def _spans(count: int, longest: int) -> Iterator[slice]:
     step = max(1, longest)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))

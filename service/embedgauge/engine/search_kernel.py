@@ -9,7 +9,6 @@ import math
 import threading
 from collections.abc import Callable
 from functools import cache, reduce
-from itertools import product
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -30,6 +29,7 @@ from embedgauge.engine.search import (
     Points,
     Ranker,
     Rounded,
+    Runs,
     Screen,
 )
 from embedgauge.engine.threads import available_threads, run_threads
@@ -41,7 +41,9 @@ _FLOAT, _DOUBLE, _WORD = REALS[32], REALS[64], ir.IntType(32)
 # A tile's sums fill 12 vector registers.
 _LANES = VECTOR_BITS // 32
 _TILE_QUERIES, _TILE_DOCUMENTS = 6, 2 * _LANES
-_QUERIES_AT_ONCE = 256
+_TILE = {"query": _TILE_QUERIES, "document": _TILE_DOCUMENTS}
+_UNROLLED = 2
+_ROWS_AT_ONCE = 256
 _WAITING_AT_ONCE = 1 << 18
 _HALVINGS = 10
 _VALUES_WORTH_A_THREAD = 1 << 18
@@ -62,17 +64,37 @@ class CompiledRanker(Ranker):
     piece_values = 1 << 25
 
     def _round(
-        self, vectors: Tensor, rows: Tensor, scales: Tensor, weights: Tensor, centre: Tensor
+        self,
+        vectors: Tensor,
+        rows: Tensor,
+        scales: Tensor,
+        weights: Tensor,
+        centre: Tensor,
+        side: str,
     ) -> Rounded:
-        bits, dimensions = screen_bits(len(centre)), len(centre)
-        words = torch.from_numpy(np.zeros((len(rows), -(-dimensions * bits // 32)), np.int32))
+        """Its coordinates are panels, each of a tile's vectors with their words side by side."""
+        bits, width = screen_bits(len(centre)), _TILE[side]
+        shape = (
+            -(-len(rows) // width),
+            _UNROLLED * -(-len(centre) * bits // (32 * _UNROLLED)),
+            width,
+        )
+        # numpy's memory has huge pages, but does not begin on a cache line.
+        memory = np.zeros(math.prod(shape) + 16, np.int32)
+        panels = torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)])
         found = centre.new_empty(4, len(rows))
         arrays = {"vectors": vectors, "rows": rows, "scales": scales, "weights": weights}
-        arrays |= {"centre": centre, "words": words} | dict(
-            zip(Rounded._fields[1:], found, strict=True)
+        arrays |= {"centre": centre, "panels": panels}
+        arrays |= dict(zip(Rounded._fields[1:], found, strict=True))
+        _rounding_kernel(bits).run(
+            arrays,
+            len(rows),
+            len(centre),
+            *shape[1:],
+            scratch={"words": shape[1]},
+            most=_ROWS_AT_ONCE,
         )
-        _rounding_kernel(bits).run(arrays, len(rows), dimensions, words.shape[1])
-        return Rounded(words, *found)
+        return Rounded(panels.view(shape), *found)
 
     def _exact(
         self, metric: Metric, queries: Points, documents: Points, these: Tensor, those: Tensor
@@ -87,20 +109,21 @@ class CompiledRanker(Ranker):
         self,
         piece: Piece,
         documents: Points,
+        runs: Runs,
         a: Screen,
         b: Screen,
         progress: Callable[[float], None],
     ) -> None:
         batch, judged = self._batch, self._batch.judgements
-        bits, (order, edges) = screen_bits(batch.dimensions), piece.copies
+        bits, (order, edges) = screen_bits(batch.dimensions), runs
         arrays = dict(zip(_POINTS, (*self._queries, *documents), strict=True))
-        arrays |= _packed("query", a, a.coordinates, _TILE_QUERIES)
-        arrays |= _packed("document", b, b.coordinates, _TILE_DOCUMENTS)
+        arrays |= _padded("query", a) | _padded("document", b)
         arrays |= {"values": self._values, "entries": self._entries}
         if bits == 8:
             # The 8-bit product takes one side without a sign, so the documents are raised by 128.
-            arrays["document_panels"].view(torch.uint8).bitwise_xor_(128)
-            arrays["excess"] = 128 * a.coordinates.view(torch.int8).sum(dim=1, dtype=torch.int32)
+            b.coordinates.view(torch.uint8).bitwise_xor_(128)
+            signed = a.coordinates[..., None].view(torch.int8)
+            arrays["excess"] = 128 * signed.sum(dim=(1, 3), dtype=torch.int32)
         columns = {"order": order, "edges": edges, "topics": judged.topics, "starts": judged.starts}
         columns |= {"judged": judged.documents, "grades": judged.grades}
         if batch.query_groups is not None and batch.corpus_groups is not None:
@@ -113,27 +136,18 @@ class CompiledRanker(Ranker):
             batch.rows,
             *(batch.dimensions, a.coordinates.shape[1], distinct, piece.start, depth, room),
             cost=distinct // 64 + depth,
-            most=min(_QUERIES_AT_ONCE, _WAITING_AT_ONCE // room + 1),
+            most=min(_ROWS_AT_ONCE, _WAITING_AT_ONCE // room + 1),
             scratch={"bars": 1, "counts": 1, "lowers": room, "uppers": room, "runs": room},
             progress=progress,
         )
 
 
-def _packed(side: str, screen: Screen, words: Tensor, width: int) -> dict[str, Tensor]:
-    """In panels of `width` vectors whose words lie side by side, padded to a whole panel."""
-    (count, size), whole = words.shape, len(words) // width
-    shape = -(-count // width), size, width
-    # numpy's memory has huge pages, but does not begin on a cache line.
-    memory = np.zeros(math.prod(shape) + 16, np.int32)
-    panels = torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)]).view(
-        shape
-    )
-    panels[:whole] = words[: whole * width].view(whole, width, size).mT
-    panels[whole:, :, : count - whole * width] = words[whole * width :].T
-    terms = screen._replace(shift=screen.shift + screen.slack)._asdict()
+def _padded(side: str, screen: Screen) -> dict[str, Tensor]:
+    """One side's arrays by the kernel's names, each long enough for the last panel."""
+    panels, *terms = screen._replace(shift=screen.shift + screen.slack)
     return {f"{side}_panels": panels} | {
-        f"{side}_{name}": torch.nn.functional.pad(terms[name], (0, -count % width))
-        for name in ("step", "length", "error", "shift", "slack", "weight")
+        f"{side}_{name}": torch.nn.functional.pad(term, (0, _TILE[side]))
+        for name, term in zip(Screen._fields[1:], terms, strict=True)
     }
 
 
@@ -206,6 +220,20 @@ class _Kernel(Program):
         """`intrinsic`, for numbers."""
         found = self.intrinsic(name, *(self.spread(value, 1) for value in values))
         return self.bitcast(found, values[0].type)
+
+    def least(self, this: Any, that: Any) -> Any:
+        return self.select(self.icmp_signed("<", this, that), this, that)
+
+    def external(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, arguments)
+
+    def prefetch(self, name: str, row: Any) -> None:
+        vector = self.row(name, row, self.dimensions, _FLOAT)
+        with self.loop(INDEX(0), self.dimensions, 16) as index:
+            place = self.place(vector, index, _FLOAT)
+            self.external("llvm.prefetch.p0", ir.VoidType(), place, _WORD(0), _WORD(3), _WORD(1))
 
     def doubles(self, vector: Any, index: Any, lanes: int) -> Any:
         narrow = self.read(vector, index, ir.VectorType(_FLOAT, lanes))
@@ -301,15 +329,18 @@ def _pair_kernel(metric: Metric) -> _Kernel:
 
 @cache
 def _rounding_kernel(bits: int) -> _Kernel:
-    """(words in a row): what `Ranker._round` does, to integers."""
-    code, zero = _Kernel(integers=1), _DOUBLE(0)
+    """(words in a row, rows in a panel): what `Ranker._round` does, to integers."""
+    code, zero = _Kernel(integers=2), _DOUBLE(0)
+    (size, width), target = code.integers, code.array("words")
+    code.write(target, code.sub(size, INDEX(_UNROLLED)), ir.VectorType(_WORD, _UNROLLED)(None))
 
     def larger(these: Any, those: Any) -> Any:
         return code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
 
     with code.loop(code.first, code.last) as row:
         vector = code.row("vectors", code.get("rows", row), code.dimensions, _FLOAT)
-        target = code.row("words", row, code.integers[0], _WORD)
+        following = code.least(code.add(row, INDEX(1)), code.sub(code.last, INDEX(1)))
+        code.prefetch("vectors", code.get("rows", following))
         scale, weight = (code.get(name, row, _DOUBLE) for name in ("scales", "weights"))
 
         def offsets(index: Any, lanes: int) -> tuple[Any, Any]:
@@ -342,6 +373,10 @@ def _rounding_kernel(bits: int) -> _Kernel:
         error = code.fmul(step, code.scalar("sqrt", *code.over_dimensions(convert, [zero])))
         for name, value in zip(Rounded._fields[1:], (step, length, error, along), strict=True):
             code.write(code.array(name), row, value)
+        lane = code.urem(row, width)
+        panel = code.place(code.row("panels", code.sub(row, lane), size, _WORD), lane, _WORD)
+        with code.loop(INDEX(0), size) as word:
+            code.write(panel, code.mul(word, width), code.read(target, word, _WORD))
     return code.done()
 
 
@@ -382,7 +417,7 @@ class _SearchKernel(_Kernel):
                 return self.if_then(self.or_(more, at_end), likely=False)
 
             with self.loop(
-                top, self._least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
+                top, self.least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
             ) as query:
                 self._screen(
                     query,
@@ -399,15 +434,16 @@ class _SearchKernel(_Kernel):
         queries = self.row("query_panels", top, self._words, _WORD)
         documents = self.row("document_panels", left, self._words, _WORD)
         totals = [self.variable(kind(None)) for _ in range(2 * _TILE_QUERIES)]
-        with self.loop(INDEX(0), self._words) as word:
+        with self.loop(INDEX(0), self._words, _UNROLLED) as word:
             rows = self.place(queries, self.mul(word, INDEX(_TILE_QUERIES)), _WORD)
             columns = self.place(documents, self.mul(word, INDEX(_TILE_DOCUMENTS)), _WORD)
-            halves = [self.read(columns, INDEX(start), kind) for start in (0, _LANES)]
-            for total, (row, half) in zip(
-                totals, product(range(_TILE_QUERIES), halves), strict=True
-            ):
-                query = self.spread(self.read(rows, INDEX(row), _WORD), _LANES)
-                self.store(self._accumulate(self.load(total), half, query), total)
+            for step in range(_UNROLLED):
+                halves = [self.read(columns, INDEX((2 * step + n) * _LANES), kind) for n in (0, 1)]
+                for row in range(_TILE_QUERIES):
+                    query = self.read(rows, INDEX(step * _TILE_QUERIES + row), _WORD)
+                    query = self.spread(query, _LANES)
+                    for half, total in zip(halves, totals[2 * row :], strict=False):
+                        self.store(self._accumulate(self.load(total), half, query), total)
         for number, total in enumerate(totals):
             self.write(sums, INDEX(number * _LANES), self.load(total))
 
@@ -415,9 +451,7 @@ class _SearchKernel(_Kernel):
         """Adds to each lane the products of the 2 or 4 integers in it."""
         if self._bits == 8 and self._vnni:
             name = f"llvm.x86.avx512.vpdpbusd.{VECTOR_BITS}"
-            signature = ir.FunctionType(total.type, [total.type] * 3)
-            function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-            return self.call(function, [total, documents, query])
+            return self.external(name, total.type, total, documents, query)
         # For 16 bits, LLVM knows all of this as one instruction.
         each, count = 32 // self._bits, _LANES * 32 // self._bits
         narrow, wide = ir.VectorType(ir.IntType(self._bits), count), ir.VectorType(_WORD, count)
@@ -469,7 +503,7 @@ class _SearchKernel(_Kernel):
             with self.if_then(self.icmp_signed("<", run, self._distinct)):
                 upper, lower = (self.bitcast(each, _DOUBLE) for each in bound(column, 1, True))
                 if self._grouped:
-                    row = self.add(self._start, self.get("order", self.get("edges", run)))
+                    row = self.add(self._start, self._first_row(run))
                     lower = self.select(self._counts(query, row), lower, _DOUBLE(-math.inf))
                 count = self._own("counts", query, INDEX)
                 for array, value in zip(self._waiting(query), (lower, upper, run), strict=True):
@@ -539,22 +573,11 @@ class _SearchKernel(_Kernel):
                 ready = self.load(fetched)
                 self.store(self.select(ended, INDEX(NONE), self.read(runs, place, INDEX)), fetched)
                 with self.if_then(self.not_(ended)):
-                    self._prefetch(self.load(fetched))
+                    self.prefetch("documents", self._first_row(self.load(fetched)))
                 with self.if_then(self.icmp_signed("!=", ready, INDEX(NONE))):
                     self._offer(query, ready)
         self._put("counts", query, INDEX(0))
         self._put("bars", query, self.scalar("maxnum", bar, self._list_bar(query)))
-
-    def _prefetch(self, run: Any) -> None:
-        row = self.get("order", self.get("edges", run))
-        vector = self.row("documents", row, self.dimensions, _FLOAT)
-        with self.loop(INDEX(0), self.dimensions, 16) as index:
-            place = self.place(vector, index, _FLOAT)
-            signature = ir.FunctionType(ir.VoidType(), [POINTER, _WORD, _WORD, _WORD])
-            self.call(
-                ir.Function(self.module, signature, "llvm.prefetch.p0"),
-                [place, _WORD(0), _WORD(3), _WORD(1)],
-            )
 
     def _list_bar(self, query: Any) -> Any:
         """What a value must pass to enter the list. A tie displaces only a relevant document."""
@@ -578,6 +601,9 @@ class _SearchKernel(_Kernel):
         first, stop = self.get("edges", run), self.get("edges", self.add(run, INDEX(1)))
         value = self.value(self._metric, query, self.get("order", first))
         heap, at = self.mul(query, self._depth), self.variable(first)
+        topic = self.get("topics", query)
+        judged = self.variable(self.get("starts", topic))
+        last_judged = self.get("starts", self.add(topic, INDEX(1)))
 
         def may_enter() -> Any:
             reaches = self.fcmp_ordered(">=", value, self._entry(heap)[0])
@@ -587,7 +613,9 @@ class _SearchKernel(_Kernel):
             row = self.add(self._start, self.get("order", self.load(at)))
             self.store(self.add(self.load(at), INDEX(1)), at)
             with self.if_then(self._counts(query, row)):
-                entry = self.or_(self.shl(self._grade(query, row), INDEX(GRADE_SHIFT)), row)
+                entry = self.or_(
+                    self.shl(self._grade(row, judged, last_judged), INDEX(GRADE_SHIFT)), row
+                )
                 with self.if_else(self._is_worse(self._entry(heap), (value, entry))) as branches:
                     with branches[0]:
                         self._replace_worst(heap, (value, entry))
@@ -600,19 +628,19 @@ class _SearchKernel(_Kernel):
             return ir.IntType(1)(1)
         return self.icmp_signed("!=", self.get("query_groups", query), self.get("groups", row))
 
-    def _grade(self, query: Any, row: Any) -> Any:
-        topic = self.get("topics", query)
-        low = self.variable(self.get("starts", topic))
-        high = self.variable(self.get("starts", self.add(topic, INDEX(1))))
+    def _grade(self, row: Any, low: Any, stop: Any) -> Any:
+        """Searches from `low` on, and moves it up. The next copy is often the next judged row."""
+        high, probe = self.variable(stop), self.variable(self.load(low))
         grade = self.variable(INDEX(0))
         with self.repeat(lambda: self.icmp_signed("<", self.load(low), self.load(high))):
-            middle = self.lshr(self.add(self.load(low), self.load(high)), INDEX(1))
-            judged = self.get("judged", middle)
-            before = self.icmp_signed("<", judged, row)
-            self.store(self.select(before, self.add(middle, INDEX(1)), self.load(low)), low)
-            self.store(self.select(before, self.load(high), middle), high)
-            with self.if_then(self.icmp_signed("==", judged, row), likely=False):
-                self.store(self.get("grades", middle), grade)
+            place = self.load(probe)
+            judged = self.get("judged", place)
+            up, down = (self.icmp_signed(sign, judged, row) for sign in ("<=", ">="))
+            self.store(self.select(up, self.add(place, INDEX(1)), self.load(low)), low)
+            self.store(self.select(down, place, self.load(high)), high)
+            with self.if_then(self.and_(up, down), likely=False):
+                self.store(self.get("grades", place), grade)
+            self.store(self.lshr(self.add(self.load(low), self.load(high)), INDEX(1)), probe)
         return self.load(grade)
 
     def _replace_worst(self, heap: Any, new: tuple[Any, Any]) -> None:
@@ -628,7 +656,7 @@ class _SearchKernel(_Kernel):
 
         def must_sink() -> Any:
             first = self.add(self.shl(self.load(hole), INDEX(1)), INDEX(1))
-            left, right = self._least(first, last), self._least(self.add(first, INDEX(1)), last)
+            left, right = self.least(first, last), self.least(self.add(first, INDEX(1)), last)
             worse = self.add(left, self.zext(self._is_worse(at(right), at(left)), INDEX))
             self.store(worse, child)
             return self.and_(self.icmp_signed("<=", first, last), self._is_worse(at(worse), new))
@@ -646,5 +674,5 @@ class _SearchKernel(_Kernel):
         later = self.and_(tied, self.icmp_signed(">", this[1], that[1]))
         return self.or_(self.fcmp_ordered("<", this[0], that[0]), later)
 
-    def _least(self, this: Any, that: Any) -> Any:
-        return self.select(self.icmp_signed("<", this, that), this, that)
+    def _first_row(self, run: Any) -> Any:
+        return self.get("order", self.get("edges", run))
