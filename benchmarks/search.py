@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmarks.timing import Table, ratio
 from numpy.typing import NDArray
 
 import embedgauge
+from benchmarks.timing import Table, ratio
 from embedgauge.engine.search_kernel import HAS_VNNI, screen_bits
 
 QUERIES, DOCUMENTS, DIMENSIONS = 2_048, 65_536, 384

@@ -21,7 +21,6 @@ from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats, Integers
-from embedgauge.engine.threads import over_rows
 
 Metric = Literal["cosine", "dot", "euclidean"]
 
@@ -83,13 +82,14 @@ class Piece:
         self.stop, self._batch = start + len(vectors), batch
 
     def find_runs(self) -> Runs:
-        """In the order of their hashes, so a sorted corpus is searched as fast as a shuffled one."""
+        """In their hashes' order, so a sorted corpus is searched as fast as a shuffled one."""
         vectors, device = self.vectors, self.vectors.device
         odd = upload(np.random.default_rng(0).integers(1 << 63, size=vectors.shape[1]) | 1, device)
-        chunks = over_rows(lambda rows: backend_for(device).hashes(vectors[rows], odd), vectors)
-        hashes = torch.cat(chunks).numpy(force=True)
-        order = np.argsort(hashes, kind="stable")
-        same = np.flatnonzero(np.diff(hashes[order]) == 0)
+        hashes = backend_for(device).hashes(vectors, odd).numpy(force=True)
+        # With its row in a hash's lowest bits, the fastest sort keeps equal rows ascending.
+        bits = len(hashes).bit_length()
+        keys = np.sort(hashes >> bits << bits | np.arange(len(hashes)))
+        order, same = keys & ((1 << bits) - 1), np.flatnonzero(np.diff(keys >> bits) == 0)
         begins = np.ones(len(order) + 1, bool)
         for pairs in _spans(len(same), (1 << 16) // self.array.shape[1]):
             these, those = order[same[pairs]], order[same[pairs] + 1]
@@ -213,7 +213,7 @@ class Ranker:
         return torch.ones_like(points.squares)
 
     def _clusters(self, documents: Points, runs: Runs) -> list[Runs]:
-        """Sets large, tight clusters apart: only from a centre of their own do their rows differ."""
+        """Sets large, tight clusters apart: their rows differ only from a centre of their own."""
         scales, rows = self._scales(documents), upload(runs.distinct[:_SAMPLE], self._device)
         sample = documents.vectors[rows] * scales[rows, None]
         offsets = sample - sample.median(dim=0).values

@@ -367,8 +367,8 @@ def _rounding_kernel(bits: int) -> _Kernel:
         joins = [code.fadd, code.fadd, larger]
         square, along, peak = code.over_dimensions(survey, [zero] * 3, joins=joins)
         length = code.scalar("sqrt", square)
-        size, most = (peak, 127) if bits == 8 else (length, _LENGTH_IN_16_BITS)
-        step = code.fdiv(size, _DOUBLE(most))
+        span, most = (peak, 127) if bits == 8 else (length, _LENGTH_IN_16_BITS)
+        step = code.fdiv(span, _DOUBLE(most))
         gain = code.select(code.fcmp_ordered(">", step, zero), code.fdiv(_DOUBLE(1), step), zero)
         error = code.fmul(step, code.scalar("sqrt", *code.over_dimensions(convert, [zero])))
         for name, value in zip(Rounded._fields[1:], (step, length, error, along), strict=True):

@@ -10,9 +10,14 @@ from embedgauge.errors import TooLargeError
 from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.scoring import find_baseline
 from embedgauge.scores.measurement import Request
-from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
-from embedgauge.scores.search_losses import LOSSES
-from embedgauge.scores.table import Needs, find_score, in_table_order, search_panel
+from embedgauge.scores.search import (
+    REPORTED,
+    SearchMeasurement,
+    measure_search,
+    report_queries,
+    search_names,
+)
+from embedgauge.scores.table import find_score
 from embedgauge.verdict.search import judge_search
 from embedgauge.wire.explanation import Explanation
 from embedgauge.wire.options import Options
@@ -26,7 +31,7 @@ _LISTED_FOR_A_VECTOR = 128
 
 def score_search(batch: SearchBatch, options: Options, context: JobContext) -> ScoreResult:
     started = time.perf_counter()
-    names = search_score_names(batch, options)
+    names = search_names(batch, options.scores)
     check_search_limits(batch, names, options, context.limits)
     baseline = find_baseline(options, context)
     reported = (REPORTED.name,) if options.explain or baseline else ()
@@ -58,12 +63,7 @@ def score_search(batch: SearchBatch, options: Options, context: JobContext) -> S
 
 
 def search_score_names(batch: SearchBatch, options: Options) -> tuple[str, ...]:
-    panel = search_panel(results=batch.results is not None)
-    if options.scores == "all":
-        return in_table_order({*panel, "precision@10", "hit_rate@10", *LOSSES})
-    if options.scores is None and batch.results is not None and not batch.positives.any():
-        return tuple(name for name in panel if Needs.RESULTS in find_score(name).needs)
-    return options.scores or panel
+    return search_names(batch, options.scores)
 
 
 def check_search_limits(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from embedgauge.scores.measurement import (
     variance_of_mean,
 )
 from embedgauge.scores.search_losses import LOSSES, PAPER_LOSS, Losses
-from embedgauge.scores.table import Needs, Params, Score, find_score
+from embedgauge.scores.table import Needs, Params, Score, find_score, in_table_order, search_panel
 
 # A query's report goes by this score, and lists as many documents as the score sees.
 REPORTED = find_score("ndcg@10")
@@ -58,6 +58,18 @@ class _Pass:
     losses: dict[str, tuple[Floats, Floats]]
     sample: NDArray[np.float32]
     zero_rows: Integers
+
+
+def search_names(
+    batch: SearchBatch, asked: Literal["all"] | tuple[str, ...] | None
+) -> tuple[str, ...]:
+    """The scores that the option `scores` means for this batch."""
+    panel = search_panel(results=batch.results is not None)
+    if asked == "all":
+        return in_table_order({*panel, "precision@10", "hit_rate@10", *LOSSES})
+    if asked is None and batch.results is not None and not batch.positives.any():
+        return tuple(name for name in panel if Needs.RESULTS in find_score(name).needs)
+    return asked or panel
 
 
 def measure_search(
