@@ -242,7 +242,10 @@ def test_the_candidate_may_name_its_ids_otherwise_or_have_none(command):
     np.savez("b.npz", embeddings=batch["embeddings"][::-1], ids=ids[::-1])
     np.savez("c.npz", **batch)
     done = command("compare", "a.npz", "b.npz", "--id-column", "key")
-    assert (done.status, done.err) == (0, "")
+    assert (done.status, done.err) == (
+        0,
+        "embedgauge: note: b.npz: rows are matched on 'key' and 'ids'\n",
+    )
     assert "c.npz: it has no ids" in command("compare", "a.npz", "c.npz", "--id-column", "key").err
 
 
