@@ -45,7 +45,8 @@ def open_parquet(path: Path, limits: Limits) -> Table:
         check_distinct(file.schema_arrow.names)
         ranges = _named_ranges(file)
         sound = [name for name in file.schema_arrow.names if name not in swollen]
-        rows = max(1, min(4 * PIECE_VALUES // (row_bytes + 1), _MOST_PIECE_ROWS))
+        is_flat = not any(column.max_repetition_level for column in columns)
+        rows = max(1, min(4 * PIECE_VALUES // (row_bytes + 1), 8192 if is_flat else _MOST_PIECE_ROWS))
         first = next(file.iter_batches(min(SAMPLE_ROWS, rows), columns=sound), None)
         sample, stored_in = _sample(file.schema_arrow, first)
     sample |= {name: list(ids[:SAMPLE_ROWS]) for name, ids in ranges.items()}
@@ -254,7 +255,7 @@ def _sample(
 
 def _flatten(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """A struct's fields are columns, such as `metadata.label`, unless it is a sparse vector."""
-    if pa.types.is_struct(column.type) and not {"indices", "values"} <= set(column.type.names):
+    if isinstance(column, pa.StructArray) and not {"indices", "values"} <= set(column.type.names):
         for field, cells in zip(column.type.names, column.flatten(), strict=True):
             yield from _flatten(f"{name}.{field}", cells)
     else:
@@ -269,6 +270,8 @@ def _to_columns(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, Cells]
 
 def _to_cells(name: str, column: pa.Array) -> Cells:
     """An array where the column is regular numbers. Lists of anything else show their faults."""
+    if isinstance(column, pa.FloatingPointArray) and len(column) and not column.null_count:
+        return np.from_dlpack(column)
     if isinstance(column, pa.FixedShapeTensorArray) and len(column) and not column.null_count:
         return column.to_numpy_ndarray()  # type: ignore[no-any-return]
     if isinstance(column, pa.DictionaryArray):

@@ -1,6 +1,8 @@
 """Turns a column's cells into numbers or vectors."""
 
 import re
+from array import array
+from contextlib import suppress
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +71,8 @@ def to_numbers(cells: Cells) -> NDArray[Any]:
         if cells.ndim == 1 and cells.dtype.kind in "biuf":
             return cells
         cells = cells.tolist()
+    with suppress(TypeError, OverflowError):
+        return np.frombuffer(array("d", cells))
     numbers = np.empty(len(cells))
     for row, cell in enumerate(cells):
         try:
@@ -87,6 +91,13 @@ def to_vectors(
     if isinstance(cells, np.ndarray) and cells.ndim > 1 and cells.dtype.kind not in "UO":
         _check_row(0, cells.shape[1:], shape)
         return cells
+    if set(map(type, cells)) == {list} and len(set(map(len, cells))) == 1:
+        with suppress(TypeError, OverflowError):  # The long way below names the fault.
+            numbers = array("d")
+            for cell in cells:
+                numbers.fromlist(cell)
+            _check_row(0, (len(cells[0]),), shape)
+            return np.frombuffer(numbers).reshape(len(cells), -1)
     vectors: list[NDArray[Any]] = []
     for row, cell in enumerate(cells.tolist() if isinstance(cells, np.ndarray) else cells):
         vector = _read_vector(row, cell, encoding, limits)
@@ -147,6 +158,8 @@ def _read_vector(row: int, cell: Any, encoding: VectorEncoding, limits: Limits) 
 
 
 def _list_as_array(row: int, values: list[Any]) -> NDArray[np.float64]:
+    with suppress(TypeError, OverflowError):
+        return np.frombuffer(array("d", values))
     kinds = set(map(type, values))
     if kinds == {list} and len(set(map(len, values))) == 1:
         kinds = {type(value) for partition in values for value in partition}

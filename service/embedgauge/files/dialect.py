@@ -34,6 +34,7 @@ def split_records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> 
     line = first_line
     try:
         for cells in reader:
+            del cells[MOST_COLUMNS + 1 :]  # It is refused whatever the rest holds.
             yield Record(line, [cell.strip().removeprefix("\ufeff") for cell in cells])
             line = first_line + reader.line_num
     except csv.Error:

@@ -234,6 +234,11 @@ def _records_in(value: Any) -> list[Record]:
         return [record for item in value for record in _records_in(item)]
     if type(value) is not dict:
         return [{_BARE.get(type(value), "value"): value}]
+    kinds = set(map(type, value.values()))
+    if dict not in kinds and (
+        list not in kinds or all(_is_vector(cell) for cell in value.values() if type(cell) is list)
+    ):
+        return [value]
     cells = _flatten(value)
     if place := _find_rows(cells):
         outer = {name: cell for name, cell in cells.items() if name != place}
