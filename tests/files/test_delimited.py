@@ -86,6 +86,8 @@ def test_a_title_above_numbers_with_no_header(read, mark):
         (["1.0", "-2.0"], [1, -2]),
         (["1.000000000000000000e+00", "1.200000000000000000e+01"], [1, 12]),
         (["True", "False"], [True, False]),
+        (["1.0", "", "\\N", "nan", "2.0"], [1, None, None, None, 2]),
+        (["a", "nan", ""], ["a", "nan", None]),
     ],
 )
 def test_labels_stay_what_they_are(read, texts, labels):
@@ -152,6 +154,7 @@ def test_only_dimensions_become_dimensions(read, text, layout):
         (f'label,embedding\na,"{np.zeros(2000)}"\n', "line 2: 'embedding' was cut short with"),
         ('d0,d1,note\n1,2,ok\n1,2,"oh\n1,2,ok\n1,2,"no" \n', "line 3 opens a quote"),
         ("a,[0.5, 1.5, 2.5, 3.5]\n", "line 1 has a vector that is split at each ','"),
+        ("name,d0,d1\n" + "a,0.5,1.5\n" * 6 + "Summe,3,9\n", "the last row is the total"),
         ("label,d0,d1\n", "a header but no rows"),
         ("\n", "the file is empty"),
     ],

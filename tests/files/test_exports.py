@@ -187,6 +187,8 @@ def test_one_of_several_named_vectors(tmp_path):
         ({"took": 2.5, "hits": {"max_score": 1.5, "hits": []}}, "no rows"),
         ({"took": 2.5, "usage": {"cost": 1.5}, "status": "ok"}, "no vectors"),
         ({"hits": {"hits": [{"_score": 0.5, "_source": {"price": 1.5}}] * 3}}, "no vectors"),
+        (by_id(lambda _, vector, __: [*map(str, vector)]), "holds text where a vector has"),
+        ({"body": {"tokens": 3, "data": [{"embedding": ["1.5", "2"]}] * 2}}, "holds text where"),
         ({"train": each(match), "test": each(match)}, "rows could be in any of 'train', 'test'"),
     ],
 )

@@ -220,3 +220,8 @@ def test_numbered_keys_are_rows_where_the_labels_say_so(tmp_path):
     (tmp_path / "x.json").write_text(json.dumps({int(n): [n + 0.0, 0.5] for n in SHUFFLED}))
     labels = save(labelled(id=ROWS), tmp_path / "y.csv")
     assert_right(read_vector_file(tmp_path / "x.json", ColumnSpec(labels=labels)))
+
+
+def test_a_key_alone_is_no_label(join):
+    with pytest.raises(EmbedgaugeError, match="the labels could be any of 'file'"):
+        join(VECTORS.assign(file=FILES), pd.DataFrame({"file": FILES}))

@@ -1,12 +1,14 @@
 """Mutates sound files of every format and reads them under a cap on memory and time.
 
     python -m tests.support.fuzz_files SEED ROUNDS
+    python -m tests.support.fuzz_files atheris SECONDS    # text formats, guided by coverage
 
 A file must give a finite batch or a one-line refusal. A CSV must give the same whether Arrow or
 Python parses it.
 """
 
 import faulthandler
+import inspect
 import random
 import resource
 import signal
@@ -23,15 +25,19 @@ import psutil
 import pyarrow as pa
 
 from embedgauge.batch.limits import MIB, Limits
+from embedgauge.batch.search import make_search_batch
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.files.inputs import read_inputs
 from embedgauge.files.layout import ColumnSpec
+from embedgauge.files.search import SearchFiles, read_search
 from tests.support import fuzz_bodies, saved_files
 from tests.support.saved_files import read_batch
 
 LIMITS = Limits(max_body_bytes=8 * MIB, max_json_bytes=8 * MIB)
 SPARE_MEMORY = 1024 * MIB
 CPU_SECONDS = 5
+FIELD = Path(__file__).parents[1] / "data" / "field"
+TEXT_SUFFIXES = [".csv", ".tsv", ".txt", ".json", ".jsonl"]
 TEXT_PIECES = [b"\n", b"\r", b'"', b' "', b";", b"\t", b" ", b",,", b"...", b"nan", b"\xef\xbb\xbf"]
 
 
@@ -58,7 +64,14 @@ def read_as_vectors(path, _):
 
 
 def read_as_labels(path, vectors):
-    return read_batch(vectors, ColumnSpec(labels=path), LIMITS).labels.per_row()
+    labels = read_batch(vectors, ColumnSpec(labels=path), LIMITS).labels
+    return labels and labels.per_row()
+
+
+def read_as_judgements(path, vectors):
+    role = ("qrels", "results")[path.stat().st_size % 2]
+    found = read_search(SearchFiles(None, vectors, vectors, **{role: path}), ColumnSpec(), LIMITS)
+    return str(make_search_batch(**found.fields).warnings)
 
 
 def read_as_texts(path, _):
@@ -79,7 +92,9 @@ def attempt(read, path, vectors):
 
 
 def check(path, vectors, rng):
-    read = rng.choice([read_as_vectors] * 5 + [read_as_labels, read_as_texts, read_as_rows])
+    read = rng.choice(
+        [read_as_vectors] * 5 + [read_as_labels, read_as_judgements, read_as_texts, read_as_rows]
+    )
     outcome = attempt(read, path, vectors)
     if path.suffix in (".csv", ".tsv"):
         with mock.patch("embedgauge.files.delimited._parse_plain", return_value=None):
@@ -111,7 +126,7 @@ def main(seed, rounds):
             path.write_bytes(mutate(sound[name], rng))
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
             try:
-                outcomes[check(path, folder / "bare.npy", rng)] += 1
+                outcomes[check(path, folder / "plain.npz", rng)] += 1
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 report = f"round {round_number}, {name}: {path.read_bytes()[:600]}"
@@ -123,5 +138,40 @@ def main(seed, rounds):
     return bool(faults)
 
 
+def guided(seconds):
+    import atheris
+
+    warnings.simplefilter("error")
+    pa.set_cpu_count(1)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("embedgauge.files."):
+            members = [*vars(module).values()]
+            members += [
+                m for kind in members if isinstance(kind, type) for m in vars(kind).values()
+            ]
+            for member in members:
+                if inspect.isfunction(member) and member.__module__ == name:
+                    atheris.instrument_func(member)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, seeds = Path(scratch), Path(scratch, "seeds")
+        seeds.mkdir()
+        vectors = saved_files.save(folder, "wide.csv").rename(folder / "vectors.csv")
+        saved = [saved_files.save(folder, name) for name in saved_files.WRITERS]
+        for path in [*saved, *FIELD.iterdir()]:
+            if path.suffix in TEXT_SUFFIXES:
+                kind = bytes([TEXT_SUFFIXES.index(path.suffix)])
+                (seeds / path.name).write_bytes(kind + path.read_bytes())
+
+        def one(data):
+            path = folder / f"mutated{TEXT_SUFFIXES[sum(data[:1]) % len(TEXT_SUFFIXES)]}"
+            path.write_bytes(data[1:])
+            check(path, vectors, random.Random(len(data)))
+
+        atheris.Setup(["fuzz", str(seeds), f"-max_total_time={seconds}", "-timeout=20"], one)
+        atheris.Fuzz()
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "atheris":
+        guided(int(sys.argv[2]))
     sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))

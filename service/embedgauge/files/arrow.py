@@ -46,7 +46,9 @@ def open_parquet(path: Path, limits: Limits) -> Table:
         ranges = _named_ranges(file)
         sound = [name for name in file.schema_arrow.names if name not in swollen]
         is_flat = not any(column.max_repetition_level for column in columns)
-        rows = max(1, min(4 * PIECE_VALUES // (row_bytes + 1), 8192 if is_flat else _MOST_PIECE_ROWS))
+        rows = max(
+            1, min(4 * PIECE_VALUES // (row_bytes + 1), 8192 if is_flat else _MOST_PIECE_ROWS)
+        )
         first = next(file.iter_batches(min(SAMPLE_ROWS, rows), columns=sound), None)
         sample, stored_in = _sample(file.schema_arrow, first)
     sample |= {name: list(ids[:SAMPLE_ROWS]) for name, ids in ranges.items()}

@@ -2,8 +2,8 @@
 
 import re
 from array import array
-from contextlib import suppress
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np

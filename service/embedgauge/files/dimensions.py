@@ -74,6 +74,11 @@ def _find_usual_vectors(table: Table, free: Sequence[str], whole: list[str]) -> 
         # A usual name that does not fit is still chosen, so that its fault gets reported.
         or only(VECTORS, usual or encoded)
         or find_usual(VECTORS, free, whole.__contains__)
+        or (
+            None
+            if whole
+            else only(VECTORS, [name for name in within if leaf(name) in VECTORS.usual])
+        )
     )
 
 
@@ -133,10 +138,10 @@ def _check_no_gap(names: list[str]) -> None:
 def _find_unnumbered(
     table: Table, free: Sequence[str], numbers: dict[str, NDArray[np.float64]]
 ) -> VectorColumns:
-    # A reply's own figures are no dimensions: a hit's `_score`, or one row of times and costs.
+    # A reply's own figures are no dimensions: a hit's `_score`, or counts in several objects.
     numbers = {name: values for name, values in numbers.items() if not leaf(name).startswith("_")}
-    nests = {name.rpartition(".")[0] for name in numbers if name not in table.untyped}
-    if len(numbers) < 2 or (len(nests) > 1 and len(table.sample[next(iter(numbers))]) == 1):
+    is_records = not table.lengths and not table.untyped
+    if len(numbers) < 2 or (is_records and len({n.rpartition(".")[0] for n in numbers}) > 1):
         raise InvalidInputError(
             f"found no vectors among {listing(table.sample)}; name them with {VECTORS.flag}, "
             "or make them with --model"

@@ -26,6 +26,7 @@ from embedgauge.files.text import BLOCK_CHARACTERS, filled_lines, open_text, suf
 Record = Mapping[str, Any]
 
 _PIECE_ROWS = 1024
+_NUMBERS = (float, int)
 # The column of a row that is a bare list or string.
 _BARE: dict[type, str] = {list: "vectors", str: "text"}
 _ROW_WORDS = {*IDS.usual, *LABELS.usual, *TEXT.usual}
@@ -132,8 +133,12 @@ def _open_document(document: Any) -> Table:
 
 
 def _is_vector(cell: Any) -> bool:
-    """By its first value, so that a later bad one is reported rather than hides the column."""
-    return type(cell) is list and bool(cell) and type(cell[0]) in (float, int)
+    """By either end, so that a bad value is reported rather than hides the column."""
+    return (
+        type(cell) is list
+        and bool(cell)
+        and (type(cell[0]) in _NUMBERS or type(cell[-1]) in _NUMBERS)
+    )
 
 
 def _has_vector(value: Any) -> bool:
@@ -141,9 +146,13 @@ def _has_vector(value: Any) -> bool:
     if type(value) is list:
         return _is_vector(value) or any(map(_has_vector, value[:1]))
     return type(value) is dict and any(
-        leaf(name) in VECTORS.usual if type(cell) is str else _has_vector(cell)
+        _has_vector(cell) or (leaf(name) in VECTORS.usual and _is_text(cell))
         for name, cell in value.items()
     )
+
+
+def _is_text(cell: Any) -> bool:
+    return type(cell[0] if type(cell) is list and cell else cell) is str
 
 
 def _is_map(value: dict[str, Any]) -> bool:

@@ -112,6 +112,8 @@ def _layout_of(
     if len(table.sample) > 1:
         others = [name for name in others if not is_bookkeeping(name)] or others
         others = others if len(others) == 1 else [name for name in others if not is_key(name)]
+    elif others and others[0] in known.keys and not layout.label_column:
+        others = [name for name in others if len(set(table.sample[name])) < len(table.sample[name])]
     if len(others) != 1:
         raise InvalidInputError(
             f"the labels could be any of {listing(table.sample)}; choose with {LABELS.flag}"

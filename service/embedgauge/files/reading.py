@@ -171,6 +171,8 @@ def _orientations(table: Table, layout: ColumnSpec) -> list[Table]:
     names = list(table.sample)
     if table.by_key is None or len(names) < 2 or layout.vector_column:
         return [table]
+    if any(isinstance(c, list) and sample_numbers(c) is None for c in table.sample.values()):
+        return [table]
     asked = {fold(name) for name in (layout.label_column, layout.id_column) if name}
     named = (n for n in names if fold(n) in (*LABELS.possible, *asked) or is_bookkeeping(n))
     if not all(is_measure(table.sample[name]) for name in named):
@@ -220,6 +222,7 @@ def _read_table(
         columns = find_vectors(table, scan.free, layout.vector_column, labelled=labelled)
         reader = _VectorReader(scan, columns, layout, limits, isinstance(spool, io.BytesIO))
         identities = scan.run(columns.names, keep, numeric=columns.spread)
+        reader.check_no_total()
     notes = [*notes, *scan.notes, *filter(None, [columns.note])]
     if layout.labels is not None:
         identities, more_notes = join_labels(layout, scan, identities, limits)
@@ -245,6 +248,8 @@ class _VectorReader:
         # Of each row as it is stored, and once packed bytes are unpacked.
         self._stored_shape: tuple[int, ...] | None = None
         self.row_shape: tuple[int, ...] = ()
+        # In a spreadsheet: the sum of each dimension, and the last row.
+        self._sums = self._last = np.zeros(1)
         sample = scan.table.sample[columns.names[0]]
         if columns.spread:
             self._check((len(columns.names),), 0)
@@ -271,6 +276,8 @@ class _VectorReader:
                     self.warnings |= encoding_warnings(quote(name), values)
             self._stored_shape = values.shape[1:]
             vectors = to_finite_float32(values, () if name else names, remedy)
+        if name is None and self._scan.table.untyped:
+            self._sums, self._last = self._sums + vectors.sum(0, np.float64), vectors[-1]
         if encoding != "float32":
             limits = replace(self._limits, max_vectors=values.size)
             vectors = read_vectors(quote(names[0]), values, None, limits, encoding, self.warnings)
@@ -278,6 +285,12 @@ class _VectorReader:
                 raise InvalidInputError(f"only some rows are packed {encoding}")
         self._check(vectors.shape[1:], self._scan.rows + len(vectors))
         return vectors
+
+    def check_no_total(self) -> None:
+        last = self._last.astype(np.float64)
+        error = np.abs(self._sums - 2 * last).max()
+        if self._scan.rows > 5 and error < 1e-4 * np.abs(last).max():
+            raise InvalidInputError("the last row is the total of the others; remove it")
 
     def check_size(self, rows: int) -> None:
         limits = self._limits

@@ -32,11 +32,11 @@ from embedgauge.files.table import CellError, Cells, Piece, Table
 # A column by which rows might be paired: each cell's text, or None where it is empty.
 Keys = list[str | None]
 
-# Each writes one integer in one way only: plainly, as pandas does beside a gap, as numpy.savetxt.
+# Integers: plainly, as pandas writes them beside a gap, and as numpy.savetxt or a spreadsheet may.
 _INTEGER_STYLES = (
     re.compile(r"0|-?[1-9][0-9]{0,17}"),
     re.compile(r"(0|-?[1-9][0-9]{0,14})\.0"),
-    re.compile(r"-?[0-9]\.[0-9]{18}e\+(0[0-9]|1[0-4])"),
+    re.compile(r"-?[0-9](\.[0-9]{1,18})?[eE]\+(0[0-9]|1[0-4])"),
 )
 _BOOLEAN_STYLES = ({"True", "False"}, {"true", "false"}, {"TRUE", "FALSE"})
 _BLANK = ("", "\\N")
@@ -289,13 +289,12 @@ def restore_type(texts: list[Any]) -> list[Any]:
         return texts
     if any(distinct <= style for style in _BOOLEAN_STYLES):
         return list(map({text: text.lower() == "true" for text in distinct}.get, texts))
-    for style in _INTEGER_STYLES:
-        # numpy.savetxt prints a gap among numbers as nan.
-        filled = distinct - {"nan"} if style is _INTEGER_STYLES[-1] else distinct
-        if filled and all(map(style.fullmatch, filled)):
-            numbers = {text: int(Decimal(text)) for text in filled}
-            if style is not _INTEGER_STYLES[-1] or all(n == Decimal(t) for t, n in numbers.items()):
-                return list(map(numbers.get, texts))
+    filled = distinct - {"nan", "NaN"}  # Among numbers, these are gaps.
+    if filled and any(all(map(style.fullmatch, filled)) for style in _INTEGER_STYLES):
+        numbers = {text: Decimal(text) for text in filled}
+        integers = {text: int(number) for text, number in numbers.items()}
+        if integers == numbers and len(set(integers.values())) == len(filled):
+            return list(map(integers.get, texts))
     return texts
 
 

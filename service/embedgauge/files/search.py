@@ -462,12 +462,14 @@ def _open_json(path: Path, name: str, limits: Limits) -> Table | _ByQuery | None
 
 
 def _open_fields(path: Path) -> Table:
-    """Lines of fields parted by tabs or else by spaces, never quoted, as trec_eval reads them."""
+    """Lines of fields parted by tabs or else by spaces, as trec_eval reads them."""
     rows: list[list[str]] = []
     with open_text(path) as stream:
         for number, line in filled_lines(stream):
-            cells = [cell.strip() for cell in line.strip().split("\t")]
+            cells = line.strip().split("\t")
             cells = cells if len(cells) > 2 else line.split()
+            cells = cells if len(cells) > 1 else re.split("[,;]", line)
+            cells = [cell.strip().strip('"') for cell in cells]
             if line.startswith("#") or (
                 rows and cells == rows[0] and not NUMBER.fullmatch(cells[-1])
             ):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ class Table:
     notes: Sequence[str] = ()
     # The column of ids, where the format has one but does not name it.
     ids: str | None = None
-    # Where each column is a flat list under a key: the same data, with each key a row.
+    # Where each column is a list under a key: the same data, with each key a row.
     by_key: Callable[[], "Table"] | None = None
 
     @property
@@ -73,8 +72,7 @@ def table_of(
         return table_of({"id": list(columns), "vectors": list(columns.values())})
 
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    flat = all(len(cells) and isinstance(cells[0], Real) for cells in columns.values())
-    return Table(sample, read, lengths, untyped, notes=notes, by_key=by_key if flat else None)
+    return Table(sample, read, lengths, untyped, notes=notes, by_key=by_key)
 
 
 class NoRowsError(InvalidInputError):
