@@ -63,7 +63,7 @@ def simulate(trials: int) -> int:
     table = Table("Over all cases and scores")
     table.add("lowest coverage", min(cell.gate for cell in cells), at_least=floor(0.95, trials))
     table.add("mean coverage", float(np.mean([cell.gate for cell in cells])), at_least=0.94)
-    table.add("median width", float(np.median([cell.width for cell in cells])), at_most=1.2)
+    table.add("median width", float(np.nanmedian([cell.width for cell in cells])), at_most=1.2)
     return table.exit_status
 
 

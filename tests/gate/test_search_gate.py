@@ -107,6 +107,14 @@ def test_a_few_unchanged_scores_do_not_vouch_for_a_changed_encoder():
     assert (found.scores["mrr@10"].difference, found.outcome) == (0, "inconclusive")
 
 
+def test_misfiled_documents_that_no_query_wanted_are_no_sign_of_an_unchanged_encoder():
+    few = SEARCH.take(np.arange(40))
+    unwanted, order = np.setdiff1d(range(500), SEARCH.judgements.documents), np.arange(500)
+    order[unwanted] = np.roll(unwanted, 1)
+    found = gate(few.with_vectors(corpus=few.corpus[order]), few)
+    assert (found.scores["ndcg@10"].difference, found.outcome) == (0, "inconclusive")
+
+
 def test_a_collapsed_corpus_fails():
     assert "collapsed" in gate(SEARCH.with_vectors(corpus=np.ones((500, 32)))).summary
 
@@ -231,3 +239,10 @@ def test_false_alarms_are_as_rare_as_asked(shape):
 
     statuses = [weigh(scored(60), scored(300), sensitivity).status for _ in range(1000)]
     assert statuses.count("degraded") <= 30 < statuses.count("ok")
+
+
+def test_an_index_is_compared_only_where_each_encoder_has_its_own_results():
+    indexed = replace(SEARCH, results=np.tile(np.arange(10), (400, 1)))
+    assert "index_recall@10" not in gate(misfiled(indexed, 0.1), indexed).scores
+    assert "index_recall@10" in gate(replace(indexed, results=indexed.results + 1), indexed).scores
+    assert gate(ROTATED, scores="all").scores["batch_hard_triplet_loss"].low is not None

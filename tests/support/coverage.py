@@ -97,7 +97,7 @@ def coverage(case, trials, scores=SCORES, draw=batches):
             np.mean(
                 [(c.difference - truth) ** 2 <= 3.84 * c.row_variance / c.rows for c in wholes]
             ),
-            np.mean([each.high - each.low for each in found]) / (3.92 * np.std(errors)),
+            np.mean([each.high - each.low for each in found]) / (3.92 * np.std(errors) or np.nan),
         )
     return covered
 

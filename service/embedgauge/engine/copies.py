@@ -16,9 +16,8 @@ from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING
 from embedgauge.engine.compute import CPU, Compute
 from embedgauge.engine.devices import exact_products, upload
-from embedgauge.engine.order import Vectors
+from embedgauge.engine.order import Floats, Integers, Vectors
 
-Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Matrix = NDArray[np.float32]
 
@@ -83,6 +82,16 @@ class Draws:
             "near-copies of another; the scores cover them all, but standard errors, intervals "
             "and verdicts count each once"
         }
+
+
+def count_draws(codes: Integers) -> int:
+    """Among some of a batch's rows."""
+    return int(np.count_nonzero(np.bincount(codes)))
+
+
+def effective_draws(codes: Integers) -> float:
+    """How many draws of equal size would weigh as those of these rows do (Kish)."""
+    return len(codes) ** 2 / float(np.square(np.bincount(codes)).sum())
 
 
 def find_draws(batch: Batch, compute: Compute = CPU) -> Draws:
@@ -232,11 +241,11 @@ def _chunks(rows: int, width: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _radii(rows: NDArray[np.floating], widest: float) -> NDArray[np.float64]:
+def _radii(rows: NDArray[np.floating], widest: float) -> Floats:
     return np.minimum(_NEAR_BY_LENGTH * _sizes(rows), widest)
 
 
-def _sizes(rows: NDArray[np.floating]) -> NDArray[np.float64]:
+def _sizes(rows: NDArray[np.floating]) -> Floats:
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)), np.float64)
 
 
@@ -248,6 +257,6 @@ def _directions(width: int) -> torch.Tensor:
 
 
 @lru_cache(maxsize=_MOST_ROUNDS)
-def _grid(attempt: int) -> tuple[Matrix, NDArray[np.float64]]:
+def _grid(attempt: int) -> tuple[Matrix, Floats]:
     random = np.random.default_rng(attempt)
     return random.random(_AXES, np.float32), 2 * random.integers(1 << 30, size=_AXES).astype(float)

@@ -17,11 +17,10 @@ from embedgauge.batch.labels import MISSING, Labels, shorten
 from embedgauge.batch.search import SearchBatch
 from embedgauge.engine.compute import Compute
 from embedgauge.engine.copies import Draws, find_draws
+from embedgauge.engine.order import Floats, Integers
 from embedgauge.gate.interval import (
     FEWEST_DRAWS,
     Change,
-    Floats,
-    Integers,
     Interval,
     interval,
     largest_change,

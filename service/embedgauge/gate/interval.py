@@ -14,13 +14,11 @@ from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
+from embedgauge.engine.copies import count_draws, effective_draws
+from embedgauge.engine.order import Floats, Integers
 from embedgauge.scores.measurement import Estimate
 from embedgauge.scores.table import Score
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 FEWEST_DRAWS = 10
 _DEGREES_OF_FREEDOM = 20
@@ -65,12 +63,7 @@ class Change:
 
     @cached_property
     def draws(self) -> int:
-        return int(np.count_nonzero(np.bincount(self.codes)))
-
-    @property
-    def even_draws(self) -> float:
-        """How many draws of equal size would weigh as these do."""
-        return self.rows**2 / float(np.square(np.bincount(self.codes)).sum())
+        return count_draws(self.codes)
 
     @cached_property
     def deviations(self) -> Floats:
@@ -84,7 +77,8 @@ class Change:
         """The variance of the difference times the rows, were the draws' changes independent."""
         if self.draws < 2:
             return 0.0
-        return float(np.square(self.deviations).sum()) / self.rows / (1 - 1 / self.even_draws)
+        squares = float(np.square(self.deviations).sum())
+        return squares / self.rows / (1 - 1 / effective_draws(self.codes))
 
 
 @dataclass(frozen=True)
@@ -112,8 +106,8 @@ def interval(
     `row_variance`, and was estimated with `freedom` degrees of freedom.
     """
     variance = change.row_variance if variance is None else variance
-    error = math.sqrt(variance / change.rows)
-    critical = student_quantile(confidence, 1 / (1 / freedom + 1 / max(change.even_draws - 1, 2)))
+    error, draws = math.sqrt(variance / change.rows), effective_draws(change.codes)
+    critical = student_quantile(confidence, 1 / (1 / freedom + 1 / max(draws - 1, 2)))
     # Where a few draws make most of the change, a larger change would also have a larger spread.
     # Allowing for that gives Wilson's interval for a count; the other side is not drawn in.
     lean = 0.0
@@ -123,7 +117,7 @@ def interval(
     plain = critical * error
     leaning = math.hypot(plain, lean)
     # The exact bound on a count of zero: 3.7 draws at 95%.
-    least = max(plain, -math.log((1 - confidence) / 2) * unseen / change.even_draws)
+    least = max(plain, -math.log((1 - confidence) / 2) * unseen / draws)
     return Interval(
         change.difference - max(least, leaning - lean),
         change.difference + max(least, leaning + lean),

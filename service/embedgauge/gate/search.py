@@ -13,14 +13,22 @@ from embedgauge.gate.gate import Passes, Side, conclude, find_changes
 from embedgauge.gate.interval import FEWEST_DRAWS, Change, interval, largest_change
 from embedgauge.gate.pairing import match_ids, unmatched
 from embedgauge.scores.measurement import Estimate, Request
-from embedgauge.scores.search import REPORTED, SearchMeasurement, measure_search, report_queries
-from embedgauge.scores.table import find_score, search_panel
+from embedgauge.scores.search import (
+    REPORTED,
+    SearchMeasurement,
+    measure_search,
+    report_queries,
+    search_names,
+)
+from embedgauge.scores.table import find_score
 from embedgauge.wire.comparison import Comparison, Compatibility
 from embedgauge.wire.options import CompareOptions
 from embedgauge.wire.reply import Notice
 
 # In standard deviations of the best similarities: above float16 rounding, far below int8's.
 _ROUNDING = 5e-3
+# Rounding swaps a few neighbours.
+_SAME_PLACES = 0.95
 
 
 def compare_search(
@@ -29,10 +37,7 @@ def compare_search(
     started = time.perf_counter()
     current, candidate, notices = _pair_queries(current, candidate)
     gate_score = options.gate_score if "gate_score" in options.model_fields_set else REPORTED.name
-    # One index's results say nothing about another encoder.
-    indexed = current.results is not None and current.results is not candidate.results
-    panel = options.scores if isinstance(options.scores, tuple) else search_panel(results=indexed)
-    names = tuple(dict.fromkeys((gate_score, *panel)))
+    names = tuple(dict.fromkeys((gate_score, *search_names(current, options.scores))))
     request = Request(
         tuple(dict.fromkeys((*names, REPORTED.name))), options.params, anchors=options.anchors
     )
@@ -46,7 +51,8 @@ def compare_search(
 
     codes = before.draws.codes if before.draws else np.arange(current.rows)
     changes = find_changes(names, before, after, codes)
-    alike, intervals = _rank_alike(before, after), {}
+    alike = _rank_alike(before, after, same_order=current.corpus_ids == candidate.corpus_ids)
+    intervals = {}
     for name, change in changes.items():
         if change and change.draws >= FEWEST_DRAWS:
             unseen = 0 if alike else at_stake(name, change, before.scores[name], after.scores[name])
@@ -92,6 +98,9 @@ def _pair_queries(
     current: SearchBatch, candidate: SearchBatch
 ) -> tuple[SearchBatch, SearchBatch, list[Notice]]:
     """Lines the queries up: by id where both sides have ids, and else by position."""
+    # One index's results say nothing about another encoder.
+    if current.results is None or candidate.results is None or current.results is candidate.results:
+        current, candidate = replace(current, results=None), replace(candidate, results=None)
     notices: list[Notice] = []
     ids, others = current.query_ids, candidate.query_ids
     if ids and others and ids != others:
@@ -116,16 +125,11 @@ def _pair_queries(
             f"{candidate.documents:,}, so the change is not the encoder's alone."
         )
         notices.append(Notice(code="different_corpus", message=message))
-    if current.results is None or candidate.results is None:
-        current, candidate = replace(current, results=None), replace(candidate, results=None)
     return current, candidate, notices
 
 
-def _rank_alike(before: SearchMeasurement, after: SearchMeasurement) -> bool:
-    """Whether the candidate is the current encoder, but for rounding, rotation or scale.
-
-    It goes by the similarities at each place, so that the corpus may be in another order.
-    """
+def _rank_alike(before: SearchMeasurement, after: SearchMeasurement, *, same_order: bool) -> bool:
+    """Whether the candidate is the current encoder, but for rounding, rotation or scale."""
     if before.ranking is None or after.ranking is None:
         return False
     profiles = []
@@ -133,7 +137,11 @@ def _rank_alike(before: SearchMeasurement, after: SearchMeasurement) -> bool:
         values = ranking.values[np.isfinite(ranking.values)].astype(np.float64)
         profiles.append((values - values.mean()) / (values.std() or 1) if len(values) else values)
     was, now = profiles
-    return was.shape == now.shape and np.allclose(was, now, 0, _ROUNDING)
+    if was.shape != now.shape or not np.allclose(was, now, 0, _ROUNDING):
+        return False
+    # Vectors on each other's ids give the same similarities too.
+    agreed = np.mean(before.ranking.documents == after.ranking.documents) if same_order else 1
+    return bool(agreed >= _SAME_PLACES)
 
 
 def at_stake(name: str, change: Change, *sides: Estimate) -> float:

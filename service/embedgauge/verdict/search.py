@@ -17,6 +17,7 @@ from embedgauge.batch import Batch
 from embedgauge.batch.labels import Label, Labels, as_text
 from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.compute import Compute
+from embedgauge.engine.copies import count_draws, effective_draws
 from embedgauge.errors import InvalidInputError, StorageError
 from embedgauge.scores.measurement import Measurement, Request
 from embedgauge.scores.search import measure_search
@@ -65,12 +66,7 @@ class Scored:
     @property
     def count(self) -> int:
         """Of independent queries."""
-        return int(np.count_nonzero(np.bincount(self.draws)))
-
-    @property
-    def even_count(self) -> float:
-        """How many draws of equal size would weigh as these do."""
-        return len(self.draws) ** 2 / float(np.square(np.bincount(self.draws)).sum())
+        return count_draws(self.draws)
 
 
 def build_search_baseline(
@@ -220,7 +216,8 @@ def _unpaired(batch: Scored, baseline: Scored, sensitivity: Sensitivity) -> Evid
     misses = np.concatenate([1 - batch.terms, 1 - baseline.terms, [1]])
     dispersion = max(float(misses.var() / misses.mean()), 1 / len(misses))
     observed, expected = (min(float(side.terms.mean()), 1) for side in (batch, baseline))
-    rate = ErrorRate(1 - expected, dispersion / batch.even_count, dispersion / baseline.even_count)
+    ours, theirs = (dispersion / effective_draws(side.draws) for side in (batch, baseline))
+    rate = ErrorRate(1 - expected, ours, theirs)
     fewest, most = rate.band(sensitivity.false_alarm_rate)
     return Evidence(
         score=SCORE,
