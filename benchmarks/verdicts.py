@@ -254,7 +254,7 @@ def main():
     for flag in ("--harmless", "--faulty", "--changed"):
         parser.add_argument(flag, nargs="*", type=Path, default=[], metavar="FILE")
     parser.add_argument("--baselines", type=int, default=30)
-    parser.add_argument("--batches", type=int, default=4, help="of each case, for each baseline")
+    parser.add_argument("--batches", type=int, default=7, help="of each case, for each baseline")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()

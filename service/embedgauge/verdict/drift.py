@@ -1,14 +1,14 @@
 """Whether rows lie differently among the baseline's than its own rows do, which needs no labels.
 
-Each row is held to its nearest landmarks: is it farther from them than they are from theirs? A
-class that is merely more common brings its own landmarks, so another class mix cancels out.
+Each row is held to its nearest landmarks: is it farther from them than they are from theirs? What
+is usual around each landmark is fitted on the baseline's rows, so another class mix cancels out.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from embedgauge.batch.labels import shorten
 from embedgauge.engine.devices import upload
@@ -28,13 +28,20 @@ from embedgauge.verdict.strata import Floats, Integers, shuffled
 from embedgauge.wire.verdict import Drift, Evidence, FarRow
 
 _FEWEST_ROWS = 20
-_SIGNALS = 4
 _FARTHEST_ROWS = 10
 # A row's distance is that to its 3 nearest landmarks, and what is usual there comes from 8.
 _NEAREST, _AROUND = 3, 8
-# In standard deviations of a usual row: what a harmless change may add, and the most that one
-# row counts for.
-_ALLOWANCE, _CLIP = 0.1, 4.0
+# In standard deviations of a usual row: the most that one row counts for; what a harmless change
+# may add to each signal; and, over the number of rows, what the skew of a small batch may add.
+_CLIP = 4.0
+_ALLOWANCES = {"neighbour_distance": 0.15, "neighbour_blur": 0.15, "common_shift": 0.1}
+_SKEW = 6.0
+# With the commonest vector's share. They split the false-alarm rate.
+_SIGNALS = len(_ALLOWANCES) + 1
+# Shrinks the fit: a row's noise over the variance of what one landmark adds.
+_RIDGE = 0.3
+# A class's signals stray from the fit by this many times the variance that the fit expects.
+_MISFIT = 1.5
 # The least that a stuck vector adds to the baseline's share of its commonest one.
 _STUCK_SHARE, _STUCK_FACTOR = 0.1, 1.5
 
@@ -83,14 +90,6 @@ def stuck_share(case: Case) -> list[Evidence]:
     return [Evidence(score=score, observed=observed, expected=expected, low=0, high=high, z=z)]
 
 
-@dataclass(frozen=True, eq=False)
-class _Pull:
-    """How often each landmark is around some rows, and their mean step away from those."""
-
-    shares: Floats
-    step: torch.Tensor
-
-
 class _Usual:
     """How the baseline's own rows lie among its landmarks."""
 
@@ -106,21 +105,27 @@ class _Usual:
         low, self._middle, high = np.quantile(residues, [0.1, 0.5, 0.9], axis=0)
         # From quantiles, which a few odd rows leave alone; 2.56 is that range of a normal.
         self._deviation = np.maximum((high - low) / 2.56, 1e-3)
-        clipped = self.excess(own)[fresh].clip(-_CLIP, _CLIP)
-        self._mean, self._variance = clipped.mean(axis=0), np.maximum(clipped.var(axis=0), 1)
-        spread = (self._at_landmarks - np.median(self._at_landmarks, axis=0)) / self._deviation
-        self._landmark_variance = spread.clip(-_CLIP, _CLIP).var(axis=0)
-
         self._longest_step = float(np.quantile(own.distances[:, self._skip], 0.9))
-        self._pull = self._pull_of(own, fresh)
-        some = fresh[shuffled(len(fresh))[:256]]
-        around = landmarks.points[upload(self._around(own)[some], device)].mean(dim=1)
-        steps = (own.points[upload(some, device)] - around).double().numpy(force=True)
-        steps *= self._caps(own)[some, None]
-        products = steps @ steps.T
-        self._step = max(math.sqrt(products.trace() / len(some)), 1e-6)
-        # No one direction holds more of the steps' variance than this.
-        self._widest = max(np.linalg.eigvalsh(products)[-1] / len(some) / self._step**2, 1e-6)
+
+        # A ridge regression of both signals, and of the step, on which landmarks are around.
+        around = own.points.new_zeros(len(own.rows), len(landmarks.points))
+        around.scatter_(1, upload(self._around(own), device), 1 / _AROUND)
+        steps = (own.points - around @ landmarks.points) * self._floats(self._caps(own)[:, None])
+        values = torch.cat([self._floats(self.excess(own).clip(-_CLIP, _CLIP)), steps], dim=1)
+        held_out = upload(fresh, device)
+        self._shares, self._values = around[held_out].mean(dim=0), values[held_out].mean(dim=0)
+        around, values = around - around.mean(dim=0), values - values.mean(dim=0)
+        ridge = _RIDGE * torch.eye(around.shape[1], device=device)
+        self._doubt = torch.linalg.inv(around.T @ around + ridge)
+        self._slopes = self._doubt @ (around.T @ values)
+        leverage = torch.linalg.vecdot(around @ self._doubt, around)[:, None]
+        variances = ((values - around @ self._slopes) ** 2 / (1 - leverage)).mean(dim=0)
+        self._errors = variances[:2].clamp(min=0.5).sqrt().double().numpy(force=True)
+        self._step = max(float(variances[2:].sum().sqrt()), 1e-6)
+        # No one direction holds a larger share of the steps' variance than this.
+        some = steps[held_out[upload(shuffled(len(fresh))[:256], device)]].double()
+        spectrum = torch.linalg.eigvalsh(some @ some.T).clamp(min=1e-30)
+        self._widest = float(spectrum[-1] / spectrum.sum())
 
     def excess(self, located: Located) -> Floats:
         """Each row's two signals over those of the landmarks around it, in standard deviations."""
@@ -130,19 +135,21 @@ class _Usual:
     def weigh(
         self, located: Located, excess: Floats, rows: Integers, reach: float
     ) -> list[Evidence]:
-        pull = self._pull_of(located, rows)
-        # A batch from a small part of the space rests on the luck of the few landmarks there.
-        uneven = float(((pull.shares - self._pull.shares) ** 2).sum())
-        sampling = 1 / len(rows) + 1 / self._rows
-        means = excess[rows].clip(-_CLIP, _CLIP).mean(axis=0) - self._mean
-        errors = np.sqrt(self._variance * sampling + self._landmark_variance * uneven)
-        shift = float((pull.step - self._pull.step).norm()) / self._step
-        noise = sampling + 2 * uneven
-        least = -_CLIP - self._mean
+        shares, values = self._means(located, excess, rows)
+        change = shares - self._shares
+        unexplained = values - self._values - change @ self._slopes
+        # A batch from a small part of the space rests on the luck of the few rows there.
+        sampling, doubt = 1 / len(rows) + 1 / self._rows, float(change @ self._doubt @ change)
+        noise, errors = (
+            math.sqrt(sampling + doubt),
+            self._errors * math.sqrt(sampling + _MISFIT * doubt),
+        )
+        distance, blur = unexplained[:2].tolist()
+        shift = float(unexplained[2:].norm()) / self._step
         signals = (
-            ("neighbour_distance", means[0], least[0], 0, errors[0]),
-            ("neighbour_blur", means[1], least[1], 0, errors[1]),
-            ("common_shift", shift, 0, math.sqrt(noise), math.sqrt(noise * self._widest)),
+            ("neighbour_distance", distance, min(distance, -_CLIP), 0, errors[0]),
+            ("neighbour_blur", blur, min(blur, -_CLIP), 0, errors[1]),
+            ("common_shift", shift, 0, noise, noise * math.sqrt(self._widest)),
         )
         return [
             Evidence(
@@ -150,7 +157,7 @@ class _Usual:
                 observed=observed,
                 expected=expected,
                 low=low,
-                high=expected + reach * error + _ALLOWANCE,
+                high=expected + reach * error + _ALLOWANCES[score] + _SKEW / len(rows),
                 z=(expected - observed) / error,
             )
             for score, observed, low, expected, error in signals
@@ -174,13 +181,18 @@ class _Usual:
         """What to scale each row's step by, so that an outlier's counts as a long usual one."""
         return np.minimum(1, self._longest_step / located.distances[:, self._skip])
 
-    def _pull_of(self, located: Located, rows: Integers) -> _Pull:
+    def _means(
+        self, located: Located, excess: Floats, rows: Integers
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """How often each landmark is around these rows; and their signals and step from those."""
         points, around = self._landmarks.points, self._around(located)[rows].ravel()
         weights = np.zeros(len(located.rows))
         weights[rows] = self._caps(located)[rows] / len(rows)
-        of_landmarks = np.bincount(around, weights[rows].repeat(_AROUND), len(points)) / _AROUND
-        these, those = (
-            upload(each.astype(np.float32), points.device) for each in (weights, of_landmarks)
-        )
+        pulls = np.bincount(around, weights[rows].repeat(_AROUND), len(points)) / _AROUND
+        step = self._floats(weights) @ located.points - self._floats(pulls) @ points
+        signals = self._floats(excess[rows].clip(-_CLIP, _CLIP).mean(axis=0))
         shares = np.bincount(around, minlength=len(points)) / len(around)
-        return _Pull(shares, these @ located.points - those @ points)
+        return self._floats(shares), torch.cat([signals, step])
+
+    def _floats(self, values: NDArray[np.number]) -> torch.Tensor:
+        return upload(values.astype(np.float32), self._landmarks.points.device)

@@ -264,7 +264,8 @@ def _misplaced_share(case: Case) -> float | None:
 
     def shares(rows: Located, chosen: Mask, classes: Integers) -> Floats:
         astray = (landmarks.classes[rows.neighbours[:, :3]] != classes[:, None]).all(axis=1)
-        return np.array([astray, astray & (rows.distances[:, 0] <= usual)])[:, chosen].mean(axis=1)
+        sound = astray & (rows.distances[:, 0] <= usual)
+        return np.array([astray[chosen].mean(), sound[chosen].mean()])
 
     astray, sound = shares(located, judged, labels) - shares(own, own_judged, own_labels)
     return float(astray) if sound > astray / 4 > 0 and sound * judged.sum() >= 3 else None
