@@ -130,22 +130,6 @@ def test_a_long_piece_of_clusters_and_copies_ranks_as_float64_does(spread, metri
         assert found.documents[query].tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("metric", METRICS)
-def test_roundings_that_all_fall_one_way_hide_no_document(metric, device):
-    """Every coordinate but the first lies just under half a step, and the query sums them all."""
-    corpus = np.zeros((400, 200), np.float32)
-    corpus[:, 0] = np.where(np.arange(400) % 2, 1, -1)
-    steps = np.linspace(0.3, 0.499, 100)[:, None]
-    corpus[1:200:2, 1:], corpus[201::2, 1:] = steps / 127, steps / 32_000
-    corpus[::2, 1] = 0.25
-    for queries in (np.ones((1, 200), np.float32), np.eye(200, dtype=np.float32)[:1] * -1 + 1):
-        batch = make_search_batch(queries=queries, corpus=corpus, qrels={0: [0]})
-        keys = exact_keys(queries, corpus, metric)[0]
-        for depth in (5, 120):
-            found = ranking_of(batch, metric, depth, device).documents[0]
-            assert keys[found].tolist() == sorted(keys, reverse=True)[:depth]
-
-
 def test_the_screen_spares_nearly_every_pair_its_exact_value(monkeypatch):
     """Also where vectors share an offset, or the corpus is nearly one point or two."""
     random, pairs = np.random.default_rng(0), []

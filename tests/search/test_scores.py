@@ -335,6 +335,10 @@ def test_lists_past_the_limit_are_refused():
     context = replace(JobContext(), limits=Limits(max_vectors=60))
     with pytest.raises(TooLargeError, match="recall@999 lists 200 documents for each of 60"):
         score(noisy(), context, scores="ndcg@10,recall@999")
+    absent = noisy(documents=61)
+    absent["qrels"][0] = list(range(500))
+    with pytest.raises(TooLargeError, match="lists 500 documents"):
+        score(absent, context, scores="recall@999")
     assert score(noisy(), context, scores="recall@999", anchors=30).scores["recall@999"].value == 1
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.backends import LlvmBackend, backend_for
-from embedgauge.engine.devices import upload
+from embedgauge.engine.devices import row_chunks, upload
 from embedgauge.engine.order import Floats, Integers
 
 Metric = Literal["cosine", "dot", "euclidean"]
@@ -239,8 +239,8 @@ class Ranker:
         # How much of the centre each query gives up.
         weight = scales[0].sign()
         if self._metric == "dot":
-            chunks = queries.vectors.split(max(1, (1 << 17) // len(centre)))
-            along = torch.cat([chunk.double() @ centre for chunk in chunks])
+            chunks = row_chunks(queries.vectors)
+            along = torch.cat([queries.vectors[rows].double() @ centre for rows in chunks])
             weight = (along / square).nan_to_num_(0, 0, 0)
         every = torch.arange(len(weight), device=self._device)
         a = self._round(queries.vectors, every, scales[0], weight, centre, "query")

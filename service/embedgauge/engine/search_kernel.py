@@ -1,8 +1,8 @@
 """Search compiled for this CPU: an integer product, screened while it is still in registers.
 
-Coordinates are rounded to 16 bits, which multiply at twice float32's rate and leave next to nothing
-in doubt. With VNNI, 8 bits multiply at four times that rate. Without it they are no faster than
-16: the one instruction that could do it saturates.
+Coordinates are rounded to 16 bits, which multiply at up to twice float32's rate and leave next to
+nothing in doubt. With VNNI, 8 bits multiply at four times that rate. Without it, the one 8-bit
+instruction saturates, and what is done to avoid that costs what it gains.
 """
 
 import math

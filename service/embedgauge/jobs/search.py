@@ -73,7 +73,8 @@ def check_search_limits(
     deepest = max(names, key=lambda name: find_score(name).cutoff or 0)
     queries = batch.rows if batch.results is not None else int(np.count_nonzero(batch.positives))
     queries = min(queries, options.anchors or queries)
-    depth = min(find_score(deepest).cutoff or 0, batch.documents)
+    # An ideal list also holds the relevant documents that the corpus lacks.
+    depth = min(find_score(deepest).cutoff or 0, max(batch.documents, int(batch.positives.max())))
     if queries * depth > (most := _LISTED_FOR_A_VECTOR * limits.max_vectors):
         raise TooLargeError(
             f"{deepest} lists {depth:,} documents for each of {queries:,} queries and the limit is "
