@@ -76,7 +76,7 @@ class Watch:
 
     def text(self):
         registry = CollectorRegistry()
-        registry.register(MonitorCollector(self.monitor))
+        registry.register(MonitorCollector(self.monitor, "http://localhost"))
         return generate_latest(registry).decode()
 
     def __call__(self, name, **labels):
@@ -146,7 +146,7 @@ def test_the_alarm_outlives_a_restart_and_ends_on_recovery(watch):
     assert watch("alarm_evidence") == 0.6
     assert watch.start().alarms("degraded", "inconclusive") == [True, True]
     assert watch.start()("alarm") == 1
-    assert watch.alarms(*["ok"] * 4) == [True, True, True, False]
+    assert watch.alarms(*["ok"] * 3) == [True, True, False]
     assert (watch("alarm"), watch("last_alarm_timestamp_seconds")) == (0, 1000)
 
 

@@ -98,8 +98,7 @@ def test_series_and_references_outlive_the_store(store, state):
     with Store(state) as again:
         assert load(again) == {KEY: '{"é\\u0000": 1}'}
         assert again.find_reference("probe") == Reference("abc", b"run")
-        assert [again.delete_reference("probe") for _ in range(2)] == [True, False]
-        assert again.find_reference("probe") is None
+        assert again.find_reference("other") is None
 
 
 def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store, state):
@@ -252,7 +251,7 @@ def test_slow_imports_wait_until_they_are_needed(tmp_path):
         with Store(sys.argv[1]) as store:
             assert store.find_baseline("search", "default") is None
             assert "sqlalchemy" not in sys.modules
-            store.delete_reference("probe")
+            store.put_reference("probe", "", b"")
         assert Store(sys.argv[1]).list_baselines() == []
         assert "alembic" not in sys.modules
     """
@@ -347,8 +346,8 @@ def test_a_full_disk_harms_nothing_and_is_got_over(tmp_path):
             store.put_reference("probe", "", PAYLOAD * 500)
         assert store.find_baseline("search", "default") == PAYLOAD
         store.close()
-        with (store.folder / "filler").open("ab", buffering=0) as filler:
-            filler.write(PAYLOAD * 500)
+        with pytest.raises(OSError, match="No space"):
+            (store.folder / "more").write_bytes(PAYLOAD * 500)
         assert shutil.disk_usage(store.folder).free == 0
         store.delete_baseline("large", "default")
         store.close()
@@ -365,7 +364,7 @@ def test_a_full_disk_harms_nothing_and_is_got_over(tmp_path):
 DAMAGE = {
     "overwritten": lambda data: b"not a database" * 999,
     "cut short": lambda data: data[: len(data) // 2],
-    "a page wiped": lambda data: data[:4096] + bytes(4096) + data[8192:],
+    "pages wiped": lambda data: data[:4096] + bytes(len(data) - 4096),
 }
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "baseline": "Set, list, move or delete the baselines that verdicts need",
     "embed": "Run an ONNX model over a file of inputs, and save the vectors",
     "demo": "Watch a broken encoder being caught, on generated data",
+    "state": "Copy a state folder into PostgreSQL, or back",
     "serve": "Run the HTTP service",
 }
 

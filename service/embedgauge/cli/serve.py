@@ -10,7 +10,8 @@ from embedgauge.server.settings import Settings
 _METAVARS = {
     "host": "HOST",
     "devices": "LIST",
-    "state": "DIR",
+    "state": "DIR|URL",
+    "public_url": "URL",
     "models": "DIR",
     "probes": "FILE",
     "ray": "ADDRESS",

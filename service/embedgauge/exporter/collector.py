@@ -58,6 +58,7 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "max_score_sets": "The limit on score sets",
     "unexported_batches_total": "Batches whose scores were left out because of that limit",
     "state_write_failures_total": "Failed attempts to save the state",
+    "address_info": "1, labelled with the address that alerts link to",
     "state_readable": "0 if the database could not be read, so that the other metrics may be old",
 }
 
@@ -76,7 +77,8 @@ def families(points: Iterable[Point], help_texts: dict[str, str]) -> Iterable[Me
 
 
 class MonitorCollector(Collector):
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, address: str) -> None:
+        self._address = address
         self._monitor = monitor
 
     def collect(self) -> Iterable[Metric]:
@@ -99,6 +101,7 @@ class MonitorCollector(Collector):
         yield "max_score_sets", {}, monitor.max_score_sets
         yield "unexported_batches_total", {}, monitor.unexported
         yield "state_write_failures_total", {}, monitor.write_failures
+        yield "address_info", {"url": self._address}, 1
         yield "state_readable", {}, found.fresh
 
 

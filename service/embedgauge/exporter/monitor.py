@@ -97,10 +97,6 @@ class Monitor:
         self._last_read = self._read()
 
     @property
-    def journal(self) -> "Monitor":
-        return self
-
-    @property
     def oldest(self) -> float:
         """Scores from before this time have expired."""
         return self._clock() - self._score_ttl

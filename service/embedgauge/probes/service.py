@@ -11,11 +11,11 @@ from prometheus_client.registry import Collector
 from embedgauge.batch.limits import Limits
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import NotFoundError, unknown_name
-from embedgauge.probes.probe import Probe, Record, Services
+from embedgauge.probes.probe import Probe, Services
 from embedgauge.probes.spec import read_probes
+from embedgauge.runs.history import Runs
 from embedgauge.storage.store import Store
 from embedgauge.wire.probes import ProbeInfo, ProbeList
-from embedgauge.workers.pool import Pool
 
 _LABELS = ("probe", "encoder", "dataset")
 
@@ -46,14 +46,13 @@ class Probes(Collector):
         self,
         path: Path | None,
         *,
-        pool: Pool,
+        runs: Runs,
         store: Store,
         models: ModelRepository,
         limits: Limits,
         deadline: float,
-        record: Record,
     ) -> None:
-        services = Services(pool, store, models, limits, deadline, record)
+        services = Services(runs, store, models, limits, deadline)
         specs = read_probes(path, models) if path else []
         self._probes = {spec.name: Probe(spec, services) for spec in specs}
 
@@ -68,7 +67,8 @@ class Probes(Collector):
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def list_probes(self) -> ProbeList:
-        return ProbeList(probes=[probe.info() for probe in self._probes.values()])
+        """Blocks."""
+        return ProbeList(probes=[probe.info(probe.state()) for probe in self._probes.values()])
 
     async def reset(self, name: str) -> None:
         if name not in self._probes:
@@ -76,7 +76,8 @@ class Probes(Collector):
         await self._probes[name].reset()
 
     def collect(self) -> Iterator[Metric]:
-        infos = self.list_probes().probes
+        states = {probe: probe.state() for probe in self._probes.values()}
+        infos = [probe.info(state) for probe, state in states.items()]
         for name, (meaning, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"embedgauge_probe_{name}", meaning, labels=_LABELS)
             for info in infos:
@@ -86,10 +87,9 @@ class Probes(Collector):
         runs = CounterMetricFamily(
             "embedgauge_probe_runs", "Probe runs that ended", labels=(*_LABELS, "outcome")
         )
-        for info in infos:
-            counts = self._probes[info.name].runs_by_success
-            runs.add_metric((*_labels_of(info), "success"), counts[True])
-            runs.add_metric((*_labels_of(info), "failure"), counts[False])
+        for info, state in zip(infos, states.values(), strict=True):
+            runs.add_metric((*_labels_of(info), "success"), state.successes)
+            runs.add_metric((*_labels_of(info), "failure"), state.failures)
         yield runs
 
 

@@ -151,7 +151,7 @@ async def list_models(service: Service) -> ModelList:
 @route("GET", "/probes", "scorer")
 async def list_probes(service: Service) -> ProbeList:
     """Each probe with its last run: the scores and the verdict, or why it failed."""
-    return service.probes.list_probes()
+    return await asyncio.to_thread(service.probes.list_probes)
 
 
 @route("DELETE", "/probes/reference", "admin", query=ProbeQuery, **_DELETION)

@@ -25,6 +25,9 @@ class Settings(OptionSet):
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one")
+    public_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = Field(
+        None, description="Where people reach the pages, for alerts' links; by default localhost"
+    )
     devices: str = Field("auto", description="auto, cpu, cuda, or a list such as cuda:0,cuda:1")
     workers: Count | None = Field(
         None,
@@ -130,6 +133,11 @@ class Settings(OptionSet):
             name = str(error.option)
             source = f"--{name.replace('_', '-')}" if name in flags else variable_of(name)
             raise InvalidOptionError(error.reason, source) from None
+
+    @property
+    def address(self) -> str:
+        scheme = "https" if self.ssl_certfile else "http"
+        return (self.public_url or f"{scheme}://localhost:{self.port}").rstrip("/")
 
     @property
     def limits(self) -> Limits:

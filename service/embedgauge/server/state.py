@@ -41,15 +41,14 @@ def build_state(settings: Settings, store: Store, environment: Mapping[str, str]
     runs = Runs(store, pool, monitor, ttl=settings.run_ttl, max_bytes=settings.max_run_bytes)
     probes = Probes(
         settings.probes,
-        pool=pool,
+        runs=runs,
         store=store,
         models=models,
         limits=settings.limits,
         deadline=settings.deadline,
-        record=monitor.record,
     )
     metrics = ServiceMetrics(queue, pool)
-    metrics.registry.register(MonitorCollector(monitor))
+    metrics.registry.register(MonitorCollector(monitor, settings.address))
     metrics.registry.register(probes)
     return AppState(settings, tokens, store, models, monitor, queue, pool, runs, probes, metrics)
 

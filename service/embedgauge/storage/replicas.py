@@ -39,20 +39,23 @@ class Replica:
     def __init__(self, database: Database, *, alone: bool) -> None:
         self.id = uuid.uuid4().hex
         self._database = database
-        self._alone = alone
+        self.alone = alone
 
     def alive(self, connection: sa.Connection) -> set[str]:
         """As of this replica's own last heartbeat: it cannot judge a time when it was cut off."""
-        beats = {} if self._alone else _heartbeats(connection)
+        beats = {} if self.alone else _heartbeats(connection)
         oldest = beats.get(self.id, max(beats.values(), default=0)) - DEAD_AFTER_SECONDS
         return {self.id, *(replica for replica, beat in beats.items() if beat >= oldest)}
 
-    def acquire(self, connection: sa.Connection, name: str) -> bool:
+    def is_free(self, connection: sa.Connection, name: str) -> bool:
+        """Whether no live replica holds it. Only reads."""
         holder = _holder(connection, name)
-        if holder is None or holder not in self.alive(connection):
+        return holder is None or holder not in self.alive(connection)
+
+    def acquire(self, connection: sa.Connection, name: str) -> bool:
+        if self.is_free(connection, name):
             put(connection, LEASES, [{"name": name, "holder": self.id}])
-            return True
-        return holder == self.id
+        return self.holds(connection, name)
 
     def holds(self, connection: sa.Connection, name: str) -> bool:
         """Ask as the work is committed: a replica may have been given up while it worked."""
@@ -63,7 +66,7 @@ class Replica:
 
     @contextmanager
     def living(self) -> Iterator[None]:
-        if self._alone:
+        if self.alone:
             yield
             return
         self._beat()

@@ -4,7 +4,7 @@ import hashlib
 import re
 import threading
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,9 @@ MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
 _FILE = "state.sqlite3"
+
+# Called with the connection of a write, which it may stop by raising.
+Check = Callable[[Any], object]
 
 
 class StoredBaseline(NamedTuple):
@@ -84,6 +87,15 @@ class Store:
                 else:
                     self._opened = Database(PostgreSQL(str(self._url), self.name))
             return self._opened
+
+    def is_absent(self) -> bool:
+        """Whether it is a folder without a state file. If that cannot be told, opening says why."""
+        try:
+            if self.folder:
+                (self.folder / _FILE).stat()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
 
     @cached_property
     def replica(self) -> "Replica":
@@ -146,14 +158,19 @@ class Store:
         return [self._parse_info(*row) for row in sorted(map(tuple, rows))]
 
     def delete_baseline(self, encoder: str, dataset: str) -> None:
-        if not self._delete("baselines", encoder=encoder, dataset=dataset):
-            raise _no_baseline(encoder, dataset)
+        from embedgauge.storage.database import BASELINES, delete
 
-    def put_reference(self, name: str, fingerprint: str, payload: bytes) -> None:
+        with self.database.writing(freeing=True) as connection:
+            if not delete(connection, BASELINES, encoder=encoder, dataset=dataset):
+                raise _no_baseline(encoder, dataset)
+
+    def put_reference(
+        self, name: str, fingerprint: str, payload: bytes, check: Check | None = None
+    ) -> None:
         """Adds or replaces the run that the probe `name` is compared with."""
         _check_size("reference run", payload, MAX_REFERENCE_BYTES)
         row = {"name": name, "fingerprint": fingerprint}
-        self._put_payload("probe_references", row, payload, MAX_REFERENCES)
+        self._put_payload("probe_references", row, payload, MAX_REFERENCES, check)
 
     def find_reference(self, name: str) -> Reference | None:
         rows = self._select("probe_references", "fingerprint", "checksum", "payload", name=name)
@@ -162,10 +179,6 @@ class Store:
         ((fingerprint, checksum, payload),) = rows
         problem = f"has a damaged reference run for the probe {quote(name)}; reset the probe"
         return Reference(fingerprint, self.database.intact(checksum, payload, problem))
-
-    def delete_reference(self, name: str) -> bool:
-        """Whether there was one."""
-        return self._delete("probe_references", name=name)
 
     def _read_baseline(self, column: str, encoder: str, dataset: str) -> tuple[str, bytes] | None:
         """That column and the payload."""
@@ -184,14 +197,16 @@ class Store:
             raise self.database.error(_damaged_baseline(encoder, dataset)) from error
 
     def _select(self, table: str, *columns: str, **key: str) -> Sequence[Sequence[Any]]:
-        if not self._opened and self.folder and _is_absent(self.folder / _FILE):
+        if not self._opened and self.is_absent():
             return []
         from embedgauge.storage.database import TABLES, select
 
         with self.database.reading() as connection:
             return select(connection, TABLES.tables[table], *columns, **key)
 
-    def _put_payload(self, name: str, row: "Row", payload: bytes, limit: int) -> None:
+    def _put_payload(
+        self, name: str, row: "Row", payload: bytes, limit: int, check: Check | None = None
+    ) -> None:
         from embedgauge.storage.database import TABLES, count, put
 
         table, row = (
@@ -199,18 +214,14 @@ class Store:
             {**row, "checksum": zlib.crc32(payload), "payload": payload},
         )
         with self.database.writing() as connection:
+            if check:
+                check(connection)
             put(connection, table, [row])
             if count(connection, table) > limit:
                 raise TooLargeError(
                     f"the state holds {limit:,} {name.replace('_', ' ')}, which is the limit; "
                     "delete one first"
                 )
-
-    def _delete(self, table: str, **key: str) -> bool:
-        from embedgauge.storage.database import TABLES, delete
-
-        with self.database.writing(freeing=True) as connection:
-            return delete(connection, TABLES.tables[table], **key) > 0
 
 
 @contextmanager
@@ -257,12 +268,3 @@ def _check_size(what: str, payload: bytes, limit: int) -> None:
             f"the {what} takes {len(payload) / MIB:,.0f} MiB and the limit is {limit // MIB} MiB; "
             "use fewer rows or shorter labels"
         )
-
-
-def _is_absent(path: Path) -> bool:
-    """Not where the path cannot even be looked at: opening it then says why."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False

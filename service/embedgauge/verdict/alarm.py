@@ -14,6 +14,8 @@ _THRESHOLD = 5.0
 # One batch, however bad, raises no alarm, and three degraded ones in a row always do.
 _LARGEST_STEP = 3.0
 _STATUS_STEP = 1.75
+# Once it is raised, good batches count this much more: against a lucky baseline they barely count.
+_RECOVERY = 1.5
 _BASELINE_ERRORS = 3.0
 # Against a large baseline, its error alone would leave too little room for the fresh noise.
 _LEAST_ALLOWANCE = 1.5
@@ -62,6 +64,8 @@ def gather(alarm: Alarm, verdict: Verdict) -> Alarm:
         if not degraded and cusum.last_z is not None and abs(evidence.z - cusum.last_z) < _SAME_Z:
             # Rows that passed once are no worse for being sent every minute.
             step = min(step, -_LEAST_ALLOWANCE)
+        if cusum.raised and step < 0:
+            step *= _RECOVERY
         after[evidence.score] = cusum.add(step, evidence.z)
     return after
 
