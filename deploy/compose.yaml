@@ -15,6 +15,12 @@ services:
       # Taken from the shell, if they are set there.
       EMBEDGAUGE_TOKEN:
       EMBEDGAUGE_ADMIN_TOKEN:
+      EMBEDGAUGE_PUBLIC_URL:
+      HF_TOKEN:
+    # NAME=KEY, for each `api_key_env` of the probes file.
+    env_file:
+      - path: probes.env
+        required: false
     volumes:
       - state:/var/lib/embedgauge
       - ../models:/opt/embedgauge/models:ro
@@ -22,11 +28,29 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.external-url=http://localhost:9090
     ports:
       - 127.0.0.1:9090:9090
     volumes:
       - prometheus:/prometheus
       - ./prometheus:/etc/prometheus:ro
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    restart: unless-stopped
+    command:
+      - --config.file=/etc/alertmanager/alertmanager.yml
+      - --storage.path=/alertmanager
+      - --web.external-url=http://localhost:9093
+      - --cluster.listen-address=
+    ports:
+      - 127.0.0.1:9093:9093
+    volumes:
+      - alertmanager:/alertmanager
+      - ./alertmanager:/etc/alertmanager:ro
 
   grafana:
     image: grafana/grafana:12.1.0
@@ -47,6 +71,7 @@ services:
       - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
 
 volumes:
+  alertmanager:
   grafana:
   prometheus:
   state:

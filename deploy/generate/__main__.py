@@ -2,8 +2,10 @@
 
 import json
 import textwrap
+from copy import deepcopy
 from pathlib import Path
 
+import yaml
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
@@ -15,6 +17,10 @@ DEPLOY = Path(__file__).parents[1]
 # The SDK writes defaults for these, which Grafana's schema does not have.
 _OBSOLETE = {"auto", "auto_count", "auto_min", "footer"}
 
+_REPLICAS = """\
+# Generated from ../embedgauge.yaml by `make dashboards`. Two replicas on PostgreSQL, whose URL is
+# EMBEDGAUGE_STATE in the secret `embedgauge`; see docs/operations.md.
+"""
 _PROMETHEUS_RULE = """\
 # Generated from deploy/prometheus/rules.yml by `make dashboards`. For the Prometheus Operator.
 apiVersion: monitoring.coreos.com/v1
@@ -23,6 +29,8 @@ metadata:
   name: embedgauge
   labels:
     app.kubernetes.io/name: embedgauge
+    # kube-prometheus-stack loads only what carries the name of its Helm release.
+    release: kube-prometheus-stack
 spec:
 """
 
@@ -34,7 +42,41 @@ def generated_files() -> dict[Path, str]:
         DEPLOY / "grafana/dashboards/encoder-quality.json": _as_json(encoder_quality()),
         DEPLOY / "grafana/dashboards/service-health.json": _as_json(service_health()),
         DEPLOY / "kubernetes/rules.yaml": _PROMETHEUS_RULE + textwrap.indent(groups, "  "),
+        DEPLOY / "kubernetes/replicas/embedgauge.yaml": _REPLICAS
+        + yaml.safe_dump_all(_replicas(), sort_keys=False),
     }
+
+
+def _replicas() -> list[object]:
+    """The single server's manifests, with PostgreSQL in place of its volume."""
+    single = (DEPLOY / "kubernetes/embedgauge.yaml").read_text(encoding="utf-8")
+    kinds = {manifest["kind"]: manifest for manifest in yaml.safe_load_all(single)}
+    deployment = kinds["Deployment"]
+    rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
+    deployment["spec"] |= {"replicas": 2, "strategy": rolling}
+    pod, selector = deployment["spec"]["template"]["spec"], deployment["spec"]["selector"]
+    # Still there for downloaded models and for uploads.
+    pod["volumes"] = [{"name": volume["name"], "emptyDir": {}} for volume in pod["volumes"]]
+    apart = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname"}
+    pod["topologySpreadConstraints"] = [
+        apart | {"whenUnsatisfiable": "ScheduleAnyway", "labelSelector": deepcopy(selector)}
+    ]
+    (container,) = pod["containers"]
+    # By name, so that a secret without it stops the pod, which would else keep a state of its own.
+    state = {"secretKeyRef": {"name": "embedgauge", "key": "EMBEDGAUGE_STATE"}}
+    container["env"] = [
+        {"name": "EMBEDGAUGE_STATE", "valueFrom": state},
+        {"name": "EMBEDGAUGE_SPOOL", "value": "/var/lib/embedgauge/spool"},
+    ]
+    # Until the Service has stopped sending it requests.
+    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}
+    budget = {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": deployment["metadata"],
+        "spec": {"maxUnavailable": 1, "selector": selector},
+    }
+    return [deployment, kinds["Service"], budget]
 
 
 def _as_json(dashboard: Dashboard) -> str:

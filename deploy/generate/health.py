@@ -76,9 +76,9 @@ def _requests() -> list[Panel]:
         graph("Latency (lower is better)", "Upload, wait and work.", latencies, unit="s"),
         # Not a rate: that would miss each series' first refusal.
         graph(
-            "Refused batches since start (flat is good)",
-            "By encoder and error code. `non_finite` means an encoder that emits NaN.",
-            {"{{encoder}} {{code}}": f"sum by (encoder, code) ({_of('refused_batches_total')})"},
+            "Refused batches (flat is good)",
+            "By encoder and error code, on all replicas. `non_finite` means that it emits NaN.",
+            {"{{encoder}} {{code}}": f"max by (encoder, code) ({_of('refused_batches_total')})"},
         ).no_value("None refused"),
     ]
 

@@ -75,6 +75,11 @@ def one_for_each(labels: list[str], query: str) -> str:
     return f"max by ({', '.join(labels)}) ({query})"
 
 
+def hourly_increase(counter: str) -> str:
+    """Of a counter that replicas share, so that it is counted once, whichever are scraped."""
+    return f"increase((max without (instance, pod) ({counter}))[1h:])"
+
+
 def graph(
     title: str, description: str, lines: Mapping[str, str], *, unit: str = "none", width: int = 8
 ) -> timeseries.Panel:

@@ -8,6 +8,7 @@ from deploy.generate.panels import (
     board,
     chosen,
     graph,
+    hourly_increase,
     listing,
     one_for_each,
     picker,
@@ -237,10 +238,11 @@ def _batches() -> list[Panel]:
 
 
 def _verdict_counts() -> timeseries.Panel:
+    verdicts = hourly_increase(f"embedgauge_verdicts_total{{{_CHOSEN}}}")
     panel = graph(
         "Verdicts in the past hour (only ok is good)",
         "Counts the batches between scrapes too.",
-        {"{{status}}": f"sum by (status) (increase(embedgauge_verdicts_total{{{_CHOSEN}}}[1h]))"},
+        {"{{status}}": f"sum by (status) ({verdicts})"},
     )
     for status, colour in _VERDICTS.values():
         panel.override_by_name(status, settings(_coloured(colour)))
@@ -253,7 +255,7 @@ def _coloured(colour: str) -> dict[str, object]:
 
 def _probes() -> list[Panel]:
     outcome = {0: ("failed", "red"), 1: ("succeeded", "green")}
-    failures = 'sum by (probe) (increase(embedgauge_probe_runs_total{outcome="failure"}[1h]))'
+    failures = hourly_increase('embedgauge_probe_runs_total{outcome="failure"}')
     return [
         listing(
             "Last runs (green is good)",
@@ -276,7 +278,7 @@ def _probes() -> list[Panel]:
         graph(
             "Failures in the past hour (lower is better)",
             "GET /probes gives the reason for the last one.",
-            {"{{probe}}": failures},
+            {"{{probe}}": f"sum by (probe) ({failures})"},
             width=12,
         ),
     ]

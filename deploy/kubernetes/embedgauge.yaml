@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: embedgauge
 spec:
-  # One server owns the state, and a second on the same volume is refused.
+  # One server owns the state, and a second on the same volume is refused. For more, see replicas/.
   replicas: 1
   strategy:
     type: Recreate

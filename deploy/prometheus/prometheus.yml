@@ -5,6 +5,11 @@ global:
 rule_files:
   - rules.yml
 
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["alertmanager:9093"]
+
 scrape_configs:
   - job_name: embedgauge # EmbedgaugeDown looks for this name
     static_configs:

@@ -1,5 +1,6 @@
 # promtool test rules deploy/prometheus/rules.test.yml
 # One sample a minute from time 0. "1+0x9" is ten samples of 1, and "_x5" five missing ones.
+# No case gives the service's address, so the links here are relative.
 rule_files:
   - rules.yml
 evaluation_interval: 1m
@@ -18,10 +19,10 @@ tests:
       - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="ok"}', values: 1+0x90}
       - {series: 'embedgauge_verdict_status{encoder="e",version="1",dataset="d",status="inconclusive"}', values: 0+0x90}
       - {series: 'embedgauge_last_refused_timestamp_seconds{encoder="e",code="invalid_option"}', values: 0+60x90}
-      - {series: 'embedgauge_probe_success{probe="p"}', values: 1+0x90}
-      - {series: 'embedgauge_probe_set_changed{probe="p"}', values: 0+0x90}
-      - {series: 'embedgauge_probe_interval_seconds{probe="p"}', values: 86400+0x90}
-      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p"}', values: 0+0x90}
+      - {series: 'embedgauge_probe_success{probe="p",encoder="e",dataset="d"}', values: 1+0x90}
+      - {series: 'embedgauge_probe_set_changed{probe="p",encoder="e",dataset="d"}', values: 0+0x90}
+      - {series: 'embedgauge_probe_interval_seconds{probe="p",encoder="e",dataset="d"}', values: 86400+0x90}
+      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p",encoder="e",dataset="d"}', values: 0+0x90}
       - {series: 'up{job="embedgauge"}', values: 1+0x90}
       - {series: 'up{job="another"}', values: 0+0x90}
       - {series: embedgauge_ready_workers, values: 2+0x90}
@@ -49,6 +50,8 @@ tests:
             exp_annotations:
               summary: '"e" is worse than its baseline on "d".'
               runbook: docs/runbook.md#embedgaugequalitydegraded
+              runbook_url: /ui/runbook#embedgaugequalitydegraded
+              page_url: /ui/series?encoder=e&dataset=d
       - alertname: EmbedgaugeSpaceMoved
         eval_time: 5m
         exp_alerts: &moved
@@ -56,6 +59,8 @@ tests:
             exp_annotations:
               summary: '"e" no longer fits indexes built from its baseline.'
               runbook: docs/runbook.md#embedgaugespacemoved
+              runbook_url: /ui/runbook#embedgaugespacemoved
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 64m, exp_alerts: *degraded}
       - {alertname: EmbedgaugeSpaceMoved, eval_time: 64m, exp_alerts: *moved}
       - {alertname: EmbedgaugeQualityDegraded, eval_time: 65m, exp_alerts: []}
@@ -82,6 +87,8 @@ tests:
             exp_annotations:
               summary: '"e" gives nearly the same vector for every input.'
               runbook: docs/runbook.md#embedgaugecollapsed
+              runbook_url: /ui/runbook#embedgaugecollapsed
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeCollapsed, eval_time: 68m, exp_alerts: *collapsed}
       - {alertname: EmbedgaugeCollapsed, eval_time: 69m, exp_alerts: []}
     promql_expr_test:
@@ -152,6 +159,8 @@ tests:
             exp_annotations:
               summary: 'The vectors of "e" on "d" have changed, for three batches or more.'
               runbook: docs/runbook.md#embedgaugedrifted
+              runbook_url: /ui/runbook#embedgaugedrifted
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeDrifted, eval_time: 6m, exp_alerts: *drifted}
       - {alertname: EmbedgaugeDrifted, eval_time: 20m, exp_alerts: []}
       - {alertname: EmbedgaugeDrifted, eval_time: 39m, exp_alerts: *drifted}
@@ -177,6 +186,8 @@ tests:
             exp_annotations:
               summary: '"e" has no baseline, so its batches get no verdict.'
               runbook: docs/runbook.md#embedgaugenobaseline
+              runbook_url: /ui/runbook#embedgaugenobaseline
+              page_url: /
       - {alertname: EmbedgaugeNoBaseline, eval_time: 30m, exp_alerts: []}
       - alertname: EmbedgaugeNoBaseline
         eval_time: 55m
@@ -185,6 +196,8 @@ tests:
             exp_annotations:
               summary: '"e" has no baseline, so its batches get no verdict.'
               runbook: docs/runbook.md#embedgaugenobaseline
+              runbook_url: /ui/runbook#embedgaugenobaseline
+              page_url: /
       - {alertname: EmbedgaugeNoBaseline, eval_time: 100m, exp_alerts: []}
 
   - name: a refusal for NaN fires for an hour, though the service restarts and forgets it
@@ -199,6 +212,8 @@ tests:
             exp_annotations:
               summary: '"e" sent NaN, infinity or null.'
               runbook: docs/runbook.md#embedgaugenonfinitevectors
+              runbook_url: /ui/runbook#embedgaugenonfinitevectors
+              page_url: /
       - {alertname: EmbedgaugeNonFiniteVectors, eval_time: 65m, exp_alerts: []}
 
   - name: an encoder is silent only once all its versions are
@@ -216,6 +231,8 @@ tests:
             exp_annotations:
               summary: '"e" has not been scored on "d" for over 26 hours.'
               runbook: docs/runbook.md#embedgaugeencodersilent
+              runbook_url: /ui/runbook#embedgaugeencodersilent
+              page_url: /ui/series?encoder=e&dataset=d
 
   - name: verdicts stay inconclusive for an hour, until a new version is judged
     interval: 1m
@@ -233,50 +250,58 @@ tests:
             exp_annotations:
               summary: '"e" cannot be judged on "d", so a fault would go unseen.'
               runbook: docs/runbook.md#embedgaugeverdictsinconclusive
+              runbook_url: /ui/runbook#embedgaugeverdictsinconclusive
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeVerdictsInconclusive, eval_time: 70m, exp_alerts: []}
 
   - name: a probe may fail briefly, and a restart does not excuse it
     interval: 1m
     input_series:
-      - {series: 'embedgauge_probe_success{probe="p"}', values: 1 0 0 0 1+0x5 0+0x5 stale _x4 0 1}
+      - {series: 'embedgauge_probe_success{probe="p",encoder="e",dataset="d"}', values: 1 0 0 0 1+0x5 0+0x5 stale _x4 0 1}
     alert_rule_test:
       - {alertname: EmbedgaugeProbeFailing, eval_time: 3m, exp_alerts: []}
       - alertname: EmbedgaugeProbeFailing
         eval_time: 19m
         exp_alerts:
-          - exp_labels: {severity: critical, probe: p}
+          - exp_labels: {severity: critical, probe: p, encoder: e, dataset: d}
             exp_annotations:
               summary: The probe "p" cannot embed and score its set.
               runbook: docs/runbook.md#embedgaugeprobefailing
+              runbook_url: /ui/runbook#embedgaugeprobefailing
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeProbeFailing, eval_time: 22m, exp_alerts: []}
 
   - name: a probe is overdue after two intervals and ten minutes
     interval: 1m
     input_series:
-      - {series: 'embedgauge_probe_interval_seconds{probe="p"}', values: 300+0x21}
-      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p"}', values: 0+0x21}
+      - {series: 'embedgauge_probe_interval_seconds{probe="p",encoder="e",dataset="d"}', values: 300+0x21}
+      - {series: 'embedgauge_probe_last_run_timestamp_seconds{probe="p",encoder="e",dataset="d"}', values: 0+0x21}
     alert_rule_test:
       - {alertname: EmbedgaugeProbeOverdue, eval_time: 20m, exp_alerts: []}
       - alertname: EmbedgaugeProbeOverdue
         eval_time: 21m
         exp_alerts:
-          - exp_labels: {severity: warning, probe: p}
+          - exp_labels: {severity: warning, probe: p, encoder: e, dataset: d}
             exp_annotations:
               summary: The probe "p" has missed its schedule.
               runbook: docs/runbook.md#embedgaugeprobeoverdue
+              runbook_url: /ui/runbook#embedgaugeprobeoverdue
+              page_url: /ui/series?encoder=e&dataset=d
 
   - name: a changed set fires through a restart, until the probe is reset
     interval: 1m
     input_series:
-      - {series: 'embedgauge_probe_set_changed{probe="p"}', values: 0 1 stale 0 1 0+0x20}
+      - {series: 'embedgauge_probe_set_changed{probe="p",encoder="e",dataset="d"}', values: 0 1 stale 0 1 0+0x20}
     alert_rule_test:
       - alertname: EmbedgaugeProbeSetChanged
         eval_time: 3m
         exp_alerts:
-          - exp_labels: {severity: warning, probe: p}
+          - exp_labels: {severity: warning, probe: p, encoder: e, dataset: d}
             exp_annotations:
               summary: The set of the probe "p" has changed, so nothing is compared.
               runbook: docs/runbook.md#embedgaugeprobesetchanged
+              runbook_url: /ui/runbook#embedgaugeprobesetchanged
+              page_url: /ui/series?encoder=e&dataset=d
       - {alertname: EmbedgaugeProbeSetChanged, eval_time: 20m, exp_alerts: []}
 
   - name: the service is down when scrapes fail, or its target is gone
@@ -292,8 +317,40 @@ tests:
             exp_annotations:
               summary: embedgauge cannot be scraped, so no encoder is watched.
               runbook: docs/runbook.md#embedgaugedown
+              runbook_url: /ui/runbook#embedgaugedown
+              page_url: /
       - {alertname: EmbedgaugeDown, eval_time: 12m, exp_alerts: []}
       - {alertname: EmbedgaugeDown, eval_time: 13m, exp_alerts: *down}
+
+  - name: one of three replicas may be lost, and what they share is one alert
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embedgauge",instance="a"}', values: 1+0x9}
+      - {series: 'up{job="embedgauge",instance="b"}', values: 1+0x9}
+      - {series: 'up{job="embedgauge",instance="c"}', values: 1 0+0x8}
+      - {series: 'embedgauge_state_readable{instance="a"}', values: 0+0x9}
+      - {series: 'embedgauge_state_readable{instance="b"}', values: 0+0x9}
+    alert_rule_test:
+      - {alertname: EmbedgaugeDown, eval_time: 9m, exp_alerts: []}
+      - {alertname: EmbedgaugeReplicaDown, eval_time: 5m, exp_alerts: []}
+      - alertname: EmbedgaugeReplicaDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: embedgauge, instance: c}
+            exp_annotations:
+              summary: c is down or has no worker, and other replicas carry its load.
+              runbook: docs/runbook.md#embedgaugereplicadown
+              runbook_url: /ui/runbook#embedgaugereplicadown
+              page_url: /
+      - alertname: EmbedgaugeStateNotSaved
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: State cannot be written, so a restart would lose recent verdicts.
+              runbook: docs/runbook.md#embedgaugestatenotsaved
+              runbook_url: /ui/runbook#embedgaugestatenotsaved
+              page_url: /
 
   - name: workers may warm up, and one may die
     interval: 1m
@@ -310,6 +367,8 @@ tests:
             exp_annotations:
               summary: embedgauge has no worker, so nothing is scored.
               runbook: docs/runbook.md#embedgaugenoworkers
+              runbook_url: /ui/runbook#embedgaugenoworkers
+              page_url: /
       - alertname: EmbedgaugeWorkersRestarting
         eval_time: 25m
         exp_alerts:
@@ -317,6 +376,8 @@ tests:
             exp_annotations:
               summary: Workers keep dying or being replaced.
               runbook: docs/runbook.md#embedgaugeworkersrestarting
+              runbook_url: /ui/runbook#embedgaugeworkersrestarting
+              page_url: /
 
   - name: the queue is saturated by jobs, by bytes, or by bursts between scrapes
     interval: 1m
@@ -335,6 +396,8 @@ tests:
             exp_annotations:
               summary: The queue is full, or nearly, and batches are turned away.
               runbook: docs/runbook.md#embedgaugequeuesaturated
+              runbook_url: /ui/runbook#embedgaugequeuesaturated
+              page_url: /
       - {alertname: EmbedgaugeQueueSaturated, eval_time: 15m, exp_alerts: *saturated}
       - {alertname: EmbedgaugeQueueSaturated, eval_time: 26m, exp_alerts: []}
       - {alertname: EmbedgaugeQueueSaturated, eval_time: 35m, exp_alerts: *saturated}
@@ -352,6 +415,8 @@ tests:
             exp_annotations:
               summary: Scores are left out of /metrics, which is at its limit.
               runbook: docs/runbook.md#embedgaugescoresnotexported
+              runbook_url: /ui/runbook#embedgaugescoresnotexported
+              page_url: /
       - alertname: EmbedgaugeStateNotSaved
         eval_time: 1m
         exp_alerts:
@@ -359,6 +424,8 @@ tests:
             exp_annotations:
               summary: State cannot be written, so a restart would lose recent verdicts.
               runbook: docs/runbook.md#embedgaugestatenotsaved
+              runbook_url: /ui/runbook#embedgaugestatenotsaved
+              page_url: /
       - {alertname: EmbedgaugeScoresNotExported, eval_time: 62m, exp_alerts: []}
       - {alertname: EmbedgaugeStateNotSaved, eval_time: 62m, exp_alerts: []}
 

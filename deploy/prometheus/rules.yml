@@ -1,9 +1,17 @@
 # A failed scrape ends every series, and a new pod may start new ones. So that a restart clears no
-# alert, the rules look back 15 minutes and drop the labels `instance` and `pod`.
+# alert, the rules look back 15 minutes. They drop the labels `instance` and `pod`, so one fault is
+# one alert however many replicas are scraped.
 # Run `make dashboards` after a change here: it also writes deploy/kubernetes/rules.yaml.
 groups:
   - name: embedgauge-encoders
     rules:
+      # Where alerts link to: --public-url, as last seen.
+      - record: embedgauge:address:info
+        expr: |
+          topk(1, group by (url) (
+            embedgauge_address_info or on () last_over_time(embedgauge_address_info[1d])
+          ))
+
       - record: embedgauge:last_scored:timestamp_seconds
         expr: |
           max without (instance, pod) (last_over_time(embedgauge_last_scored_timestamp_seconds[15m]))
@@ -88,6 +96,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} is worse than its baseline on {{ printf "%q" $labels.dataset }}.'
           runbook: docs/runbook.md#embedgaugequalitydegraded
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugequalitydegraded'
+          page_url: &series '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/series?encoder={{ urlquery $labels.encoder }}&dataset={{ urlquery $labels.dataset }}'
 
       - alert: EmbedgaugeCollapsed
         expr: embedgauge:collapsed:info
@@ -96,6 +106,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} gives nearly the same vector for every input.'
           runbook: docs/runbook.md#embedgaugecollapsed
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugecollapsed'
+          page_url: *series
 
       - alert: EmbedgaugeSpaceMoved
         expr: embedgauge:moved:info unless embedgauge:collapsed:info
@@ -104,6 +116,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} no longer fits indexes built from its baseline.'
           runbook: docs/runbook.md#embedgaugespacemoved
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugespacemoved'
+          page_url: *series
 
       # The maximum, so that one batch within its band does not end it. It is left unsaid while
       # an alert that says more is firing.
@@ -118,6 +132,8 @@ groups:
         annotations:
           summary: 'The vectors of {{ printf "%q" $labels.encoder }} on {{ printf "%q" $labels.dataset }} have changed, for three batches or more.'
           runbook: docs/runbook.md#embedgaugedrifted
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugedrifted'
+          page_url: *series
 
       # After 26 hours without a batch, EmbedgaugeEncoderSilent takes over.
       - alert: EmbedgaugeNoBaseline
@@ -136,8 +152,10 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} has no baseline, so its batches get no verdict.'
           runbook: docs/runbook.md#embedgaugenobaseline
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugenobaseline'
+          page_url: &fleet '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/'
 
-      # Refusals are not stored, so Prometheus must remember them for the whole hour.
+      # A refusal is stored after its answer, so a crash may lose it: look back the whole hour.
       - alert: EmbedgaugeNonFiniteVectors
         expr: |
           time() - max without (instance, pod, code) (
@@ -148,6 +166,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} sent NaN, infinity or null.'
           runbook: docs/runbook.md#embedgaugenonfinitevectors
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugenonfinitevectors'
+          page_url: *fleet
 
       # 26 hours, so that a daily job may run late.
       - alert: EmbedgaugeEncoderSilent
@@ -157,6 +177,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} has not been scored on {{ printf "%q" $labels.dataset }} for over 26 hours.'
           runbook: docs/runbook.md#embedgaugeencodersilent
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeencodersilent'
+          page_url: *series
 
       - alert: EmbedgaugeVerdictsInconclusive
         expr: |
@@ -170,6 +192,8 @@ groups:
         annotations:
           summary: '{{ printf "%q" $labels.encoder }} cannot be judged on {{ printf "%q" $labels.dataset }}, so a fault would go unseen.'
           runbook: docs/runbook.md#embedgaugeverdictsinconclusive
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeverdictsinconclusive'
+          page_url: *series
 
   - name: embedgauge-probes
     rules:
@@ -181,6 +205,8 @@ groups:
         annotations:
           summary: 'The probe {{ printf "%q" $labels.probe }} cannot embed and score its set.'
           runbook: docs/runbook.md#embedgaugeprobefailing
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeprobefailing'
+          page_url: *series
 
       - alert: EmbedgaugeProbeOverdue
         expr: |
@@ -192,8 +218,10 @@ groups:
         annotations:
           summary: 'The probe {{ printf "%q" $labels.probe }} has missed its schedule.'
           runbook: docs/runbook.md#embedgaugeprobeoverdue
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeprobeoverdue'
+          page_url: *series
 
-      # The maximum, because a new process says 0 until its first run has ended.
+      # The maximum, because a restarted server says 0 until its first run has ended.
       - alert: EmbedgaugeProbeSetChanged
         expr: max without (instance, pod) (max_over_time(embedgauge_probe_set_changed[15m])) == 1
         labels:
@@ -201,8 +229,9 @@ groups:
         annotations:
           summary: 'The set of the probe {{ printf "%q" $labels.probe }} has changed, so nothing is compared.'
           runbook: docs/runbook.md#embedgaugeprobesetchanged
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeprobesetchanged'
+          page_url: *series
 
-  # These are about one process, so they keep its labels.
   - name: embedgauge-service
     rules:
       - record: embedgauge:queue_fill:ratio
@@ -211,56 +240,86 @@ groups:
           or embedgauge_queue_bytes / embedgauge_queue_max_bytes
 
       - alert: EmbedgaugeDown
-        expr: up{job="embedgauge"} == 0 or absent(up{job="embedgauge"})
+        expr: absent(up{job="embedgauge"} == 1)
         for: 5m
         labels:
+          job: embedgauge
           severity: critical
         annotations:
           summary: embedgauge cannot be scraped, so no encoder is watched.
           runbook: docs/runbook.md#embedgaugedown
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugedown'
+          page_url: *fleet
+
+      - alert: EmbedgaugeReplicaDown
+        expr: |
+          (up{job="embedgauge"} == 0 and on (job) up == 1)
+          or
+          (embedgauge_ready_workers == 0 and on (job) embedgauge_ready_workers > 0)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.instance }} is down or has no worker, and other replicas carry its load.'
+          runbook: docs/runbook.md#embedgaugereplicadown
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugereplicadown'
+          page_url: *fleet
 
       - alert: EmbedgaugeNoWorkers
-        expr: embedgauge_ready_workers == 0
+        expr: max without (instance, pod) (embedgauge_ready_workers) == 0
         for: 5m
         labels:
           severity: critical
         annotations:
           summary: embedgauge has no worker, so nothing is scored.
           runbook: docs/runbook.md#embedgaugenoworkers
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugenoworkers'
+          page_url: *fleet
 
       - alert: EmbedgaugeWorkersRestarting
-        expr: increase(embedgauge_worker_restarts_total[15m]) >= 3
+        expr: sum without (instance, pod) (increase(embedgauge_worker_restarts_total[15m])) >= 3
         labels:
           severity: warning
         annotations:
           summary: Workers keep dying or being replaced.
           runbook: docs/runbook.md#embedgaugeworkersrestarting
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeworkersrestarting'
+          page_url: *fleet
 
       # Bursts can overflow the queue and be gone by each scrape, so refusals count too.
       - alert: EmbedgaugeQueueSaturated
         expr: |
-          embedgauge:queue_fill:ratio >= 0.9
+          max without (instance, pod) (embedgauge:queue_fill:ratio) >= 0.9
           or
-          time() - max without (encoder, code) (embedgauge_last_refused_timestamp_seconds{code="queue_full"}) < 120
+          time() - max without (instance, pod, encoder, code) (embedgauge_last_refused_timestamp_seconds{code="queue_full"}) < 120
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: The queue is full, or nearly, and batches are turned away.
           runbook: docs/runbook.md#embedgaugequeuesaturated
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugequeuesaturated'
+          page_url: *fleet
 
       - alert: EmbedgaugeScoresNotExported
-        expr: increase(embedgauge_unexported_batches_total[1h]) > 0
+        expr: sum without (instance, pod) (increase(embedgauge_unexported_batches_total[1h])) > 0
         labels:
           severity: warning
         annotations:
           summary: Scores are left out of /metrics, which is at its limit.
           runbook: docs/runbook.md#embedgaugescoresnotexported
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugescoresnotexported'
+          page_url: *fleet
 
       - alert: EmbedgaugeStateNotSaved
-        expr: increase(embedgauge_state_write_failures_total[1h]) > 0
+        expr: |
+          sum without (instance, pod) (increase(embedgauge_state_write_failures_total[1h])) > 0
+          or
+          min without (instance, pod) (embedgauge_state_readable) == 0
         labels:
           severity: warning
         annotations:
           summary: State cannot be written, so a restart would lose recent verdicts.
           runbook: docs/runbook.md#embedgaugestatenotsaved
+          runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugestatenotsaved'
+          page_url: *fleet

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -9,7 +11,7 @@ from embedgauge.server.settings import Settings
 from tests.support.deploy import DEPLOY, dashboards, program, run
 
 
-def services(*files):
+def services(*files, **variables):
     """As Compose itself resolves them, which needs no Docker engine."""
     compose = [shutil.which("docker-compose")]
     if not compose[0]:
@@ -17,7 +19,8 @@ def services(*files):
         if "compose" not in run(compose[0], "--help"):
             pytest.skip("Docker Compose is not installed")
     flags = [f"--file={DEPLOY / name}" for name in files]
-    return json.loads(run(*compose, *flags, "config", "--format=json"))["services"]
+    resolved = run(*compose, *flags, "config", "--format=json", env=os.environ | variables)
+    return json.loads(resolved)["services"]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +41,8 @@ def address(stack, name):
 
 def test_ports_are_published_on_loopback_only(stack):
     hosts = {name: [port["host_ip"] for port in stack[name]["ports"]] for name in stack}
-    assert hosts == {name: ["127.0.0.1"] for name in ("embedgauge", "grafana", "prometheus")}
+    names = ("alertmanager", "embedgauge", "grafana", "prometheus")
+    assert hosts == {name: ["127.0.0.1"] for name in names}
 
 
 def test_every_bind_mount_exists_and_is_read_only(stack):
@@ -49,10 +53,32 @@ def test_every_bind_mount_exists_and_is_read_only(stack):
         assert mount["read_only"], mount
 
 
-def test_prometheus_scrapes_the_service(stack):
-    config = on_the_host(stack["prometheus"], "/etc/prometheus/prometheus.yml")
-    (job,) = yaml.safe_load(config.read_text())["scrape_configs"]
+def test_prometheus_scrapes_the_service_and_tells_alertmanager(stack):
+    path = on_the_host(stack["prometheus"], "/etc/prometheus/prometheus.yml")
+    config = yaml.safe_load(path.read_text())
+    (job,), (manager,) = config["scrape_configs"], config["alerting"]["alertmanagers"]
     assert job["static_configs"] == [{"targets": [address(stack, "embedgauge")]}]
+    assert manager["static_configs"] == [{"targets": [address(stack, "alertmanager")]}]
+    flags = dict(flag.split("=") for flag in stack["alertmanager"]["command"])
+    assert on_the_host(stack["alertmanager"], flags["--config.file"]).is_file()
+
+
+def test_the_service_gets_the_hubs_token_and_the_probes_keys(tmp_path):
+    copy = shutil.copy(DEPLOY / "compose.yaml", tmp_path)
+    (tmp_path / "probes.env").write_text("ANY_API_KEY=key\n")
+    environment = services(copy, HF_TOKEN="token")["embedgauge"]["environment"]
+    assert (environment["HF_TOKEN"], environment["ANY_API_KEY"]) == ("token", "key")
+
+
+def test_the_override_runs_two_replicas_on_a_postgresql_that_is_not_published():
+    stack = services("compose.yaml", "compose.postgres.yaml", POSTGRES_PASSWORD="p@ss")
+    service, database = stack["embedgauge"], stack["postgres"]["environment"]
+    url = urlsplit(Settings.load({}, service["environment"]).state)
+    assert (url.username, url.path[1:]) == (database["POSTGRES_USER"], database["POSTGRES_DB"])
+    assert service["environment"]["PGPASSWORD"] == database["POSTGRES_PASSWORD"] == "p@ss"
+    assert "ports" not in stack[url.hostname]
+    assert service["deploy"]["replicas"] == 2
+    assert [port["published"] for port in service["ports"]] == ["8000-8001"]
 
 
 def test_grafana_finds_prometheus_and_the_dashboards(stack):

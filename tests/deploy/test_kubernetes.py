@@ -7,14 +7,16 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from embedgauge.server.settings import Settings
+from embedgauge.server.settings import Settings, variable_of
 from tests.support.deploy import DEPLOY, ROOT, type_errors
 
-MANIFESTS = {
-    manifest["kind"]: manifest
-    for path in (DEPLOY / "kubernetes").iterdir()
-    for manifest in yaml.safe_load_all(path.read_text())
-}
+
+def manifests(folder):
+    texts = [path.read_text() for path in (DEPLOY / folder).glob("*.yaml")]
+    return {each["kind"]: each for text in texts for each in yaml.safe_load_all(text)}
+
+
+MANIFESTS, REPLICAS = manifests("kubernetes"), manifests("kubernetes/replicas")
 OPERATOR_KINDS = ("PrometheusRule", "ServiceMonitor")
 KUBERNETES = "1.34"
 
@@ -25,10 +27,14 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 IMAGE = Settings.load({}, dict(re.findall(r"(EMBEDGAUGE_\w+)=(\S+)", DOCKERFILE)))
 
 
-@pytest.mark.parametrize("kind", sorted(MANIFESTS.keys() - OPERATOR_KINDS))
-def test_a_built_in_kind_fits_its_schema_and_a_slip_would_not(kind):
-    kubernetes_validate.validate(MANIFESTS[kind], KUBERNETES, strict=True)
-    slipped = copy.deepcopy(MANIFESTS[kind])
+@pytest.mark.parametrize(
+    "manifest",
+    [x for x in (*MANIFESTS.values(), *REPLICAS.values()) if x["kind"] not in OPERATOR_KINDS],
+    ids=lambda manifest: manifest["kind"],
+)
+def test_a_built_in_kind_fits_its_schema_and_a_slip_would_not(manifest):
+    kubernetes_validate.validate(manifest, KUBERNETES, strict=True)
+    slipped = copy.deepcopy(manifest)
     slipped["spec"]["selectors"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(slipped, KUBERNETES, strict=True)
@@ -66,11 +72,33 @@ def test_the_probes_ask_for_routes_that_exist():
 def test_one_server_at_a_time_keeps_the_images_state_on_the_claim():
     spec = MANIFESTS["Deployment"]["spec"]
     assert (spec["replicas"], spec["strategy"]) == (1, {"type": "Recreate"})
-    (mount,) = [m for m in CONTAINER["volumeMounts"] if Path(m["mountPath"]) in IMAGE.state.parents]
+    (mount,) = [
+        m for m in CONTAINER["volumeMounts"] if Path(m["mountPath"]) in Path(IMAGE.state).parents
+    ]
     (volume,) = [volume for volume in POD["volumes"] if volume["name"] == mount["name"]]
     claim = MANIFESTS["PersistentVolumeClaim"]["metadata"]["name"]
     assert volume["persistentVolumeClaim"] == {"claimName": claim}
     assert f"VOLUME {mount['mountPath']}\n" in DOCKERFILE
+
+
+def test_replicas_share_no_volume_and_never_all_stop():
+    spec = REPLICAS["Deployment"]["spec"]
+    pod, budget = spec["template"]["spec"], REPLICAS["PodDisruptionBudget"]["spec"]
+    (container,) = pod["containers"]
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert budget["maxUnavailable"] < spec["replicas"]
+    assert budget["selector"]["matchLabels"] == spec["template"]["metadata"]["labels"]
+    assert all("emptyDir" in volume for volume in pod["volumes"])
+    assert {each["name"] for each in container["env"]} <= set(
+        map(variable_of, Settings.model_fields)
+    )
+    stopping = container["lifecycle"]["preStop"]["sleep"]["seconds"] + IMAGE.drain_timeout
+    assert pod["terminationGracePeriodSeconds"] >= stopping + 10
+
+
+def test_kube_prometheus_stack_would_select_the_operators_kinds():
+    for kind in OPERATOR_KINDS:
+        assert MANIFESTS[kind]["metadata"]["labels"]["release"] == "kube-prometheus-stack"
 
 
 def test_the_pod_runs_as_the_images_user_and_has_time_to_drain():

@@ -34,3 +34,4 @@ def test_the_runbook_has_an_entry_for_each_alert_and_no_other():
     ]
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
+        assert rule["annotations"]["runbook_url"].endswith(f"/ui/runbook#{name.lower()}")

@@ -23,16 +23,25 @@ FAULTS = {
         HEALTHY | {"embeddings": HEALTHY["embeddings"] @ ROTATION},
         {"EmbedgaugeSpaceMoved"},
     ),
-    "collapsed": (
-        HEALTHY | {"embeddings": np.ones((256, 16))},
-        {"EmbedgaugeCollapsed", "EmbedgaugeQualityDegraded", "EmbedgaugeSpaceMoved"},
-    ),
+    "collapsed": (HEALTHY | {"embeddings": np.ones((256, 16))}, {"EmbedgaugeCollapsed"}),
     "nan": (HEALTHY | {"embeddings": np.full((256, 16), np.nan)}, {"EmbedgaugeNonFiniteVectors"}),
 }
 
 
-def set_baseline(server, encoder):
-    body = as_npz(**clusters(0, rows=1024))
+def search(seed):
+    """Each query is a noisy copy of its one relevant document."""
+    rng = np.random.default_rng(seed)
+    corpus, ids = rng.normal(size=(300, 16)), np.arange(200)
+    return {
+        "queries": corpus[ids] + 0.8 * rng.normal(size=(200, 16)),
+        "corpus": corpus,
+        "qrels": np.c_[ids, ids, np.ones_like(ids)],
+        "results": (ids[:, None] + np.arange(10)) % 300,
+    }
+
+
+def set_baseline(server, encoder, batch=None):
+    body = as_npz(**batch or clusters(0, rows=1024))
     reply = server.http.put("/baselines", content=body, headers=NPZ, params={"encoder": encoder})
     reply.raise_for_status()
 
@@ -42,11 +51,11 @@ def score(server, batch, encoder, **options):
     return server.http.post("/score", content=as_npz(**batch), headers=NPZ, params=options).json()
 
 
-def firing(prometheus, encoder):
+def firing(prometheus, encoder, state="firing"):
     return {
         alert["alertname"]
         for alert in prometheus.alerts()
-        if alert.get("encoder") == encoder and alert["state"] == "firing"
+        if alert.get("encoder") == encoder and alert["state"] == state
     }
 
 
@@ -92,6 +101,40 @@ def test_a_degraded_batch_between_two_scrapes_is_not_lost(stack):
     prometheus.catch_up()
     assert prometheus.query('max_over_time(embedgauge_degraded{encoder="blip"}[1h]) == 0')
     assert "EmbedgaugeQualityDegraded" in firing(prometheus, "blip")
+
+
+def test_a_busy_series_pages_on_its_alarm_and_not_on_one_batch(stack):
+    server, prometheus = stack
+    set_baseline(server, "busy")
+    for batch in [*map(clusters, range(1, 6)), MIXED_UP]:
+        verdict = score(server, batch, "busy")["verdict"]
+    assert (verdict["status"], verdict["alarm"]) == ("degraded", False)
+    prometheus.catch_up()
+    assert not firing(prometheus, "busy")
+    assert score(server, MIXED_UP, "busy")["verdict"]["alarm"]
+    assert not score(server, HEALTHY, "busy", version="stable")["verdict"]["alarm"]
+    prometheus.catch_up()
+    assert firing(prometheus, "busy") == {"EmbedgaugeQualityDegraded"}
+    set_baseline(server, "busy")
+    assert server.metric("embedgauge_alarm", encoder="busy") == 0
+
+
+def test_unlabelled_traffic_warns_of_drift_and_of_a_missing_baseline_only(stack):
+    server, prometheus = stack
+    for encoder in ("plain", "stuck"):
+        set_baseline(server, encoder)
+    for seed in range(1, 4):
+        vectors = clusters(seed)["embeddings"]
+        score(server, {"embeddings": vectors}, "plain")
+        score(server, {"embeddings": vectors}, "mistyped")
+        vectors[:64] = vectors[0]
+        assert score(server, {"embeddings": vectors}, "stuck")["verdict"]["drifted"]
+    assert score(server, HEALTHY, "required", require_baseline=True)["code"] == "no_baseline"
+    prometheus.catch_up()
+    assert firing(prometheus, "plain") == firing(prometheus, "plain", "pending") == set()
+    assert firing(prometheus, "stuck") == {"EmbedgaugeDrifted"}
+    for encoder in ("mistyped", "required"):
+        assert firing(prometheus, encoder, "pending") == {"EmbedgaugeNoBaseline"}
 
 
 def test_a_restart_at_another_address_never_clears_an_alert(tmp_path):
@@ -151,12 +194,14 @@ def values_of(prometheus, target, **variables):
 def busy(stack):
     """Prometheus after every kind of batch, with scrapes between them so that there are rates."""
     server, prometheus = stack
-    for encoder in [*AWKWARD_NAMES, "unlabelled", "broken"]:
+    for encoder in [*AWKWARD_NAMES, "unlabelled", "too small", "broken"]:
         set_baseline(server, encoder)
     for batch, _ in FAULTS.values():
         score(server, batch, "broken")
     score(server, {"embeddings": HEALTHY["embeddings"]}, "unlabelled")
+    score(server, clusters(1, rows=12), "too small")
     score(server, HEALTHY, "back`tick")
+    set_baseline(server, "retriever", search(0))
     partitioned = HEALTHY | {"features": np.stack([HEALTHY["embeddings"]] * 2, axis=1)}
     del partitioned["embeddings"]
     for _ in range(2):
@@ -164,6 +209,7 @@ def busy(stack):
             score(server, partitioned, encoder, scores="all", version="1")
             score(server, HEALTHY, encoder)
             score(server, MIXED_UP, encoder, version="2")
+        score(server, search(1), "retriever")
         prometheus.catch_up()
     return prometheus
 
@@ -174,6 +220,8 @@ def test_every_dashboard_query_returns_data(busy, encoder):
         choice = {"encoder": encoder, "dataset": "default"}
         if title.startswith("map_at_r"):  # Only a probe gives it a band.
             choice = {"encoder": "wine", "dataset": "held-out"}
+        elif "@" in title:
+            choice["encoder"] = "retriever"
         assert np.isfinite(values_of(busy, target, **choice)).any(), (title, target["expr"])
 
 
@@ -191,7 +239,8 @@ def test_the_fleet_table_tells_the_verdicts_apart(busy):
     }
     assert shown[AWKWARD_NAMES[0], "(none)"] == "ok"
     assert shown[AWKWARD_NAMES[0], "2"] == "degraded"
-    assert shown["unlabelled", "(none)"] == "inconclusive"
+    assert shown["unlabelled", "(none)"] == "no labels yet"
+    assert shown["too small", "(none)"] == "inconclusive"
     assert shown["back`tick", "(none)"] == "no baseline"
 
 

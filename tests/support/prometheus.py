@@ -1,12 +1,15 @@
-"""A real Prometheus with the configuration and rules of deploy/, on a faster clock."""
+"""A real Prometheus and Alertmanager, configured as in deploy/ but on a faster clock."""
 
 import json
+import shutil
 import signal
 import subprocess
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx2
@@ -32,11 +35,13 @@ class Prometheus:
         found = self.api("query", query=expression)["result"]
         return [(series["metric"], float(series["value"][1])) for series in found]
 
-    def watch(self, server):
+    def watch(self, *servers):
+        targets = [f"127.0.0.1:{server.port}" for server in servers]
         draft = self.targets_file.with_suffix(".draft")
-        draft.write_text(json.dumps([{"targets": [f"127.0.0.1:{server.port}"]}]))
+        draft.write_text(json.dumps([{"targets": targets}]))
         draft.replace(self.targets_file)
-        wait_until(lambda: self.query(f'up{{instance="127.0.0.1:{server.port}"}} == 1'), "a scrape")
+        scraped = f'up{{instance=~"{"|".join(targets)}"}} == 1'
+        wait_until(lambda: len(self.query(scraped)) == len(targets), "a scrape")
 
     def catch_up(self, *, up=1):
         """Returns once a scrape that began after this call has been through every rule."""
@@ -76,13 +81,51 @@ class Prometheus:
 
 
 @contextmanager
-def run_prometheus(folder):
+def run_alertmanager(folder):
+    """Yields its address, and the messages that it has posted to a webhook on loopback."""
+    messages = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    folder.mkdir()
+    address = f"127.0.0.1:{free_port()}"
+    config = yaml.safe_load((DEPLOY / "alertmanager/alertmanager.yml").read_text())
+    config["route"] |= {"group_wait": "1s", "group_interval": "1s"}
+    command = [
+        shutil.which("alertmanager") or program("prometheus-alertmanager"),
+        f"--config.file={folder / 'alertmanager.yml'}",
+        f"--storage.path={folder / 'data'}",
+        f"--web.listen-address={address}",
+        "--cluster.listen-address=",
+        "--log.level=warn",
+    ]
+    with HTTPServer(("127.0.0.1", 0), Webhook) as webhook:
+        (receiver,) = config["receivers"]
+        receiver["webhook_configs"] = [{"url": f"http://127.0.0.1:{webhook.server_port}"}]
+        (folder / "alertmanager.yml").write_text(yaml.safe_dump(config))
+        threading.Thread(target=webhook.serve_forever, daemon=True).start()
+        with subprocess.Popen(command, env={}) as process:
+            try:
+                yield address, messages
+            finally:
+                process.kill()
+                webhook.shutdown()
+
+
+@contextmanager
+def run_prometheus(folder, alertmanager=None):
     folder.mkdir()
     targets_file, address = folder / "targets.json", f"127.0.0.1:{free_port()}"
     targets_file.write_text("[]")
     config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "500ms"}
+    config["global"] = {"scrape_interval": "2s", "evaluation_interval": "500ms"}
     config["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in config["rule_files"]]
+    (manager,) = config["alerting"]["alertmanagers"]
+    manager["static_configs"] = [{"targets": [alertmanager] if alertmanager else []}]
     (job,) = config["scrape_configs"]
     del job["static_configs"]
     job["file_sd_configs"] = [{"files": [str(targets_file)], "refresh_interval": "1s"}]
@@ -92,6 +135,7 @@ def run_prometheus(folder):
         f"--config.file={folder / 'prometheus.yml'}",
         f"--storage.tsdb.path={folder / 'data'}",
         f"--web.listen-address={address}",
+        "--rules.alert.resend-delay=1s",
         "--log.level=warn",
     ]
     with (
