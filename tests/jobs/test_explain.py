@@ -84,3 +84,32 @@ def test_nothing_to_explain_says_why(labels, reason):
 def test_explaining_adds_no_scores():
     result = embedgauge.score([[1], [2]], [1, 2], scores="mean_norm", explain=True)
     assert list(result.scores) == ["mean_norm"]
+
+
+def test_rows_without_a_label_take_no_part():
+    pixels, labels = (part[:300] for part in load_digits(return_X_y=True))
+    pixels[1] = pixels[2] = pixels[0]
+    labelled = np.arange(300) % 3 != 1
+    some = [label if kept else None for label, kept in zip(labels.tolist(), labelled, strict=True)]
+    found = explain(pixels, some)
+    assert found == explain(pixels[labelled], labels[labelled], ids=np.flatnonzero(labelled))
+    assert found.conflicting_duplicates[0].ids == [0, 2]
+
+
+def test_neighbours_come_from_outside_the_group():
+    points, labels = [[0], [1], [2], [10], [14]], ["a", "a", "b", "a", "b"]
+    found = explain(points, labels, groups=[0, 0, 0, 1, 2]).hardest_rows
+    assert [(row.gap, row.neighbour_id) for row in found if row.id == 0] == [(10**2 - 14**2, 4)]
+    assert explain(points, labels, groups=[0] * 5).hardest_rows == []
+
+
+def test_only_anchors_are_explained_and_every_row_is_a_neighbour():
+    features = np.random.default_rng(0).standard_normal((100, 2, 8))
+    labels = np.arange(100) % 25
+    found = explain(features, labels, anchors=10)
+    assert len(found.hardest_rows) == 10
+    assert {each.label for each in found.classes} == {row.label for row in found.hardest_rows}
+    assert (len(found.classes) + found.classes_omitted, len(found.partitions)) == (25, 2)
+    for row in found.hardest_rows:
+        squared = ((features[:, :, None] - features[row.id]) ** 2).sum(axis=3).min(axis=(1, 2))
+        assert row.neighbour_id == np.where(labels != row.label, squared, np.inf).argmin()

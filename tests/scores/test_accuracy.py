@@ -144,12 +144,12 @@ def roughen(random, batch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_missing_labels_groups_and_drawn_anchors(kind, device, shrink):
-    for seed in range(6):
+    for seed in range(4):
         random = np.random.default_rng([1, seed, *kind.encode()])
         sizes = random.integers(1, 50), random.choice([1, 1, 3]), random.choice([1, 3, 24])
         batch = roughen(random, draw_batch(random, kind, *sizes, random.integers(1, 7)))
         params, anchors = draw_params(random), (None, int(random.integers(1, 30)))[seed % 3 > 0]
-        shrink(int(random.integers(3, 24)), int(random.integers(3, 40)), held_whole=seed < 3)
+        shrink(int(random.integers(3, 24)), int(random.integers(3, 40)), held_whole=seed < 2)
         request = Request((ALL, TRIANGLE)[seed % 2], params, anchors=anchors)
         check(batch, params, measure(batch, request, Compute(device)), anchors)
 

@@ -1,5 +1,6 @@
 """Tile planning, the retry, and what a GPU needs of the tile loop."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from embedgauge.batch import make_batch
 from embedgauge.batch.labels import Labels
-from embedgauge.engine import sweep, tiles
+from embedgauge.engine import space, sweep, tiles
 from embedgauge.engine.backends import backend_for
 from embedgauge.engine.compute import Compute
 from embedgauge.engine.devices import resolve_devices
@@ -196,3 +197,20 @@ def test_a_missing_gpu_is_an_error_not_a_fall_back(gpus, wanted, expected, monke
     else:
         with pytest.raises(DeviceError, match=expected):
             resolve_devices(wanted)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int8])
+def test_a_large_batch_is_never_copied(kind, monkeypatch):
+    """Coordinates are numpy's memory, which tracemalloc sees."""
+    monkeypatch.setattr(space, "LARGEST_COPY_BYTES", 1 << 20)
+    vectors = np.random.default_rng(0).standard_normal((20_000, 512), np.float32) * 20
+    batch = make_batch(vectors.astype(kind), [None, 0, 1, 2] * 5_000)
+    request = Request(("uniformity", "precision_at_1"), anchors=20)
+    monkeypatch.setattr(sweep, "available_threads", lambda device: 1)
+    tracemalloc.start()
+    try:
+        engine.measure(batch, request)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < batch.vectors.nbytes / 2
