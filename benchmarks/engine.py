@@ -1,6 +1,7 @@
 """The engine's speed through `embedgauge.score()`, against a bare product and against its peers."""
 
 import sys
+import time
 from functools import partial
 
 import numpy as np
@@ -11,16 +12,22 @@ from sklearn.metrics import silhouette_score
 
 import embedgauge
 from benchmarks.batches import THREE_LOSSES, unit_vectors
-from benchmarks.timing import Table, ratio
+from benchmarks.timing import Table, best, ratio
 
 
 def ours(vectors, labels, **options):
     return partial(embedgauge.score, vectors, labels, device="cpu", **options)
 
 
-def bare_product(vectors):
-    x, out = torch.from_numpy(vectors), torch.empty(len(vectors), len(vectors))
-    return lambda: torch.mm(x, x.T, out=out)
+def bare_product(vectors, rounds: int) -> float:
+    """The seconds of the whole float32 product, in whichever of torch and numpy is faster."""
+    # Given one array twice, numpy would compute only half of the product.
+    right, out = vectors.copy().T, np.ones((len(vectors), len(vectors)), np.float32)
+    x, y, into = map(torch.from_numpy, (vectors, right, out))
+    in_torch = best(lambda: torch.mm(x, y, out=into), rounds)
+    in_numpy = best(lambda: np.matmul(vectors, right, out=out), rounds)
+    time.sleep(0.3)  # OpenBLAS's threads spin for a while after their work.
+    return min(in_torch, in_numpy)
 
 
 @torch.inference_mode()
@@ -42,10 +49,10 @@ def peer_panel(vectors, labels):
 
 def against_the_product(table: Table, rows: int, targets: tuple[float, ...], rounds: int) -> None:
     batch = unit_vectors(rows)
-    unit = bare_product(batch[0])
+    unit = bare_product(batch[0], rounds)
     panels = {"three losses": THREE_LOSSES, "default panel": None, "scores=all": "all"}
     for (name, scores), target in zip(panels.items(), targets, strict=True):
-        figure = ratio(ours(*batch, scores=scores), unit, rounds)
+        figure = best(ours(*batch, scores=scores), rounds + 1) / unit
         table.add(f"N = {rows:,}: {name} / bare product", figure, at_most=target)
 
 
@@ -68,7 +75,7 @@ def against_the_plain_case(table: Table, rows: int, rounds: int) -> None:
 
 
 def against_the_peers(table: Table) -> None:
-    for rows, target, rounds in ((256, 1, 51), (4096, 15, 3)):
+    for rows, target, rounds in ((256, 2, 51), (4096, 15, 3)):
         batch = unit_vectors(rows)
         figure = ratio(partial(peer_losses, *batch), ours(*batch), rounds)
         table.add(f"N = {rows:,}: peer's two losses / default panel", figure, at_least=target)
@@ -76,12 +83,49 @@ def against_the_peers(table: Table) -> None:
     table.add("N = 4,096: peers' losses, retrieval and silhouette / scores=all", figure)
 
 
+def at_the_extremes(table: Table) -> None:
+    batch = unit_vectors(12_000)
+    figure = best(ours(*batch, k=1024), 2) / best(ours(*batch), 3)
+    table.add("N = 12,000: k = 1,024 / k = 1", figure, at_most=6)
+    vectors, labels = unit_vectors(30_000, 2)
+    untied = best(ours(vectors, labels, scores="triplet_accuracy"), 1)
+    for name, tied in (
+        ("signs", np.sign(vectors)),
+        ("21 vectors", vectors[np.arange(30_000) % 21]),
+    ):
+        figure = best(ours(tied, labels, scores="triplet_accuracy"), 1) / untied
+        table.add(f"N = 30,000, two classes: triplet_accuracy, {name} / untied", figure, at_most=3)
+
+
+def with_anchors(table: Table) -> None:
+    for scores in (None, "map_at_r"):
+        small, large = (
+            best(ours(*unit_vectors(rows, rows // 4, 64), scores=scores, anchors=500), 2)
+            for rows in (250_000, 1_000_000)
+        )
+        name = f"500 anchors, D = 64, {scores or 'default panel'}: 1,000,000 rows / 250,000"
+        table.add(name, large / small, at_most=6)
+
+
+def against_products(table: Table) -> None:
+    against_the_product(table, 4096, (0.8, 1.0, 4), rounds=11)
+    against_the_product(table, 16384, (0.65, 0.7, 1.6), rounds=3)
+
+
+PARTS = {
+    "product": against_products,
+    "plain": partial(against_the_plain_case, rows=4096, rounds=9),
+    "peers": against_the_peers,
+    "extremes": at_the_extremes,
+    "anchors": with_anchors,
+}
+
+
 def main() -> int:
+    """Runs the parts named on the command line, or all."""
     table = Table(f"Engine: D = 384, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    against_the_product(table, 4096, (0.8, 1.0, 4), rounds=21)
-    against_the_product(table, 16384, (0.65, 0.8, 4), rounds=5)
-    against_the_plain_case(table, 4096, rounds=9)
-    against_the_peers(table)
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name](table)
     return table.exit_status
 
 

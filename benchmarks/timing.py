@@ -11,6 +11,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def best(work: Callable[[], object], rounds: int) -> float:
+    """The least of several times, in seconds."""
+    return min(seconds(work) for _ in range(rounds))
+
+
 def ratio(work: Callable[[], object], unit: Callable[[], object], rounds: int = 9) -> float:
     """How many times as long `work` takes. The two take turns, so both meet the same machine."""
     work(), unit()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from embedgauge.batch import make_batch
+from embedgauge.engine.backends import backend_for
 from embedgauge.engine.compute import Compute
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
@@ -167,6 +168,19 @@ def test_hard_input_at_full_size(kind, names, device):
     assert "ill_conditioned" not in found.warnings
 
 
+@pytest.mark.parametrize("kind", ["unit", "unnormalised", "duplicated"])
+@pytest.mark.parametrize("k", [100, 590])
+def test_many_triplets_for_each_anchor(kind, k, device, shrink):
+    shrink(50, 70)
+    batch, params = large_batch(kind), Params(k=k)
+    found = measure(batch, Request(LABELLED_PANEL[:2], params), Compute(device))
+    x, _ = reference.flatten(batch, params)
+    d = reference.squared_distances(x)
+    expected = reference.triplet_losses(d, batch.labels.codes, params, range(batch.rows))
+    values = {name: score.value for name, score in found.scores.items()}
+    assert values == pytest.approx(expected, rel=1e-5, abs=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["collapsed", "duplicated", "int8", "signs"])
 def test_equal_distances_rank_the_negative_first(kind, device):
     found = measure(large_batch(kind), Request(ALL), Compute(device)).scores
@@ -242,7 +256,10 @@ def test_the_callers_reduced_precision_is_ignored_and_kept(device):
 
 def test_a_sound_device_passes_its_self_check_and_a_sloppy_one_fails(device, monkeypatch):
     self_check(device)
-    exact = torch.mm
-    monkeypatch.setattr(torch, "mm", lambda a, b, out: exact(a.half().to(a.dtype), b, out=out))
+    monkeypatch.setattr(
+        type(backend_for(torch.device(device))),
+        "multiply",
+        lambda _, a, b, out: torch.mm(a.half().to(a.dtype), b.T, out=out),
+    )
     with pytest.raises(Exception, match="scores a known batch wrongly"):
         self_check(device)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from embedgauge.engine.backends import backend_for
+from embedgauge.engine.backends.product import ROOM_BYTES, compile_product
 
 WIDTHS = [1, 7, 8, 15, 16, 17, 100]
 
@@ -68,3 +69,29 @@ def test_the_largest_are_kept_across_tiles(backend, device, dtype, count, axis):
         backend.keep_largest(kept, torch.as_tensor(tile, dtype=dtype, device=device), axis)
     expected = np.sort(np.hstack([values, np.full((6, count), -99)]))[:, -count:]
     assert kept.sort(dim=1).values.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("vector_bits", [256, 512])
+def test_the_compiled_product_is_right_at_every_edge_and_writes_nothing_else(dtype, vector_bits):
+    """LLVM splits vectors that this CPU lacks, so both register layouts are tried anywhere."""
+    random, multiply = np.random.default_rng(0), compile_product(8 * dtype().itemsize, vector_bits)
+    for height, width, depth in [(1, 1, 1), (7, 19, 385), (50, 300, 9), (157, 157, 800)]:
+        left = random.integers(-9, 9, (height, depth)).astype(dtype)
+        right = left if height == width else random.integers(-9, 9, (width, depth)).astype(dtype)
+        out, room = np.full((height + 2, width), np.nan, dtype), np.zeros(ROOM_BYTES + 64, np.uint8)
+        arrays = (each.ctypes.data for each in (left, right, out[1:], room))
+        multiply(*arrays, height, width, depth, left is right)
+        assert (out[1:-1] == left @ right.T).all()
+        assert np.isnan(out[[0, -1]]).all()
+        assert not room[ROOM_BYTES:].any()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_counts_are_right_where_marks_crowd_together_or_are_all_padding(backend, device, dtype):
+    random, most = np.random.default_rng(0), np.iinfo(dtype).max
+    crowded = random.integers(0, 60, (4, 900)) + 10**6 * random.integers(0, 3, (4, 900)) ** 9
+    keys, marks = crowded[:, :600].astype(dtype), np.sort(crowded[:, 600:]).astype(dtype)
+    marks[0], marks[1], marks[2, 100:] = most, 0, most
+    found = backend.count_at_most(*(torch.as_tensor(each, device=device) for each in (keys, marks)))
+    assert found.tolist() == (keys[:, None] <= marks[..., None]).sum(axis=2).tolist()

@@ -152,7 +152,13 @@ def test_every_entry_names_a_formula_and_a_search_score_takes_any_cutoff():
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("ndcg", "ndcg@10"), ("ndcg@0", "cutoff"), ("ndcg@010", "cutoff"), ("ndgc@5", "'ndcg@5'")],
+    [
+        ("ndcg", "ndcg@10"),
+        ("map", "mean 'map_at_r'"),
+        ("ndcg@0", "cutoff"),
+        ("ndcg@010", "cutoff"),
+        ("ndgc@5", "'ndcg@5'"),
+    ],
 )
 def test_an_unknown_score_gets_advice(name, advice):
     with pytest.raises(InvalidOptionError, match=advice):

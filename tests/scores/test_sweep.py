@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from embedgauge.batch import make_batch
 from embedgauge.batch.labels import Labels
 from embedgauge.engine import space, sweep, tiles
-from embedgauge.engine.backends import backend_for
+from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.compute import Compute
 from embedgauge.engine.devices import resolve_devices
 from embedgauge.engine.order import Relation
@@ -70,16 +70,16 @@ def test_gpu_tiles_fit_in_free_memory(free_bytes, size, whole_rows):
 
 def test_out_of_memory_is_retried_with_smaller_tiles(monkeypatch, shrink):
     shrink(64, 64)
-    batch, request, multiply = random_batch(), Request(tuple(SCORES)), torch.mm
+    batch, request, multiply = random_batch(), Request(tuple(SCORES)), LlvmBackend.multiply
     expected = engine.measure(batch, request).scores
 
     def multiply_within(room):
-        def cramped(left, right, out):
+        def cramped(backend, left, right, out):
             if out.numel() > room:
                 raise torch.OutOfMemoryError
-            return multiply(left, right, out=out)
+            return multiply(backend, left, right, out)
 
-        monkeypatch.setattr(torch, "mm", cramped)
+        monkeypatch.setattr(LlvmBackend, "multiply", cramped)
 
     multiply_within(300)
     for name, found in engine.measure(batch, request).scores.items():
@@ -117,7 +117,8 @@ def test_the_tile_loop_stays_on_its_device_and_never_reads_it(dtype, whole_rows,
     reductions = [each for each in plan.reductions if isinstance(each, TileReduction)]
     reductions += [WholeRows.of(plan.reductions)] if whole_rows else []
     context = SweepContext(space, np.array(everyone), dtype)
-    worker = sweep.TileReducer(sweep.Operands(context, reductions), reductions, shape)
+    running = {each: each.start(context) for each in reductions}
+    worker = sweep.TileReducer(sweep.Operands(context, reductions), running, shape)
     if whole_rows:
         pieces = tiles.strips(plan.space.order, shape, context.anchors, everyone)
     else:
@@ -125,7 +126,8 @@ def test_the_tile_loop_stays_on_its_device_and_never_reads_it(dtype, whole_rows,
     with DeviceLog() as log:
         for tile in pieces:
             worker.visit(tile)
-        worker.finish()
+        for each in running.values():
+            each.finish()
     assert log.devices == {"meta"}
 
 
@@ -146,13 +148,13 @@ def test_no_tensor_is_made_on_the_default_device(shrink):
     [(("mean_norm", "effective_rank"), 0), (("supervised_vpcl_loss",), 0.7), (tuple(SCORES), 1.02)],
 )
 def test_a_request_pays_for_one_sweep_at_most(names, most, monkeypatch):
-    pairs, multiply = [], torch.mm
+    pairs, multiply = [], LlvmBackend.multiply
 
-    def counting(left, right, out):
+    def counting(backend, left, right, out):
         pairs.append(out.numel())
-        return multiply(left, right, out=out)
+        return multiply(backend, left, right, out)
 
-    monkeypatch.setattr(torch, "mm", counting)
+    monkeypatch.setattr(LlvmBackend, "multiply", counting)
     engine.measure(random_batch(rows=1000, scale=0.2), Request(names))
     assert sum(pairs) <= most * 2000**2
     assert max(pairs, default=0) <= 256 * 1024
@@ -214,3 +216,16 @@ def test_a_large_batch_is_never_copied(kind, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < batch.vectors.nbytes / 2
+
+
+def test_ranks_that_are_mostly_ties_are_swept_once(monkeypatch):
+    kinds, multiply = set(), LlvmBackend.multiply
+
+    def noting(backend, left, right, out):
+        kinds.add(out.dtype)
+        return multiply(backend, left, right, out)
+
+    monkeypatch.setattr(LlvmBackend, "multiply", noting)
+    vectors = random_batch(21, partitions=1).vectors[np.arange(600) % 21]
+    engine.measure(make_batch(vectors, np.arange(600) % 2), Request(("triplet_accuracy",)))
+    assert kinds == {torch.float64}

@@ -161,15 +161,22 @@ class SweepOrder:
     @cached_property
     def duplicate_of(self) -> Integers:
         """The position of the first vector equal to each."""
-        _, first, equal = np.unique(
-            self._hashes[self.source], return_index=True, return_inverse=True
-        )
+        hashes = self._hashes[self.source]
+        ascending = np.sort(hashes)
+        if (ascending[1:] != ascending[:-1]).all():
+            return np.arange(self.size)
+        _, first, equal = np.unique(hashes, return_index=True, return_inverse=True)
         original = first[equal]
         copies = np.flatnonzero(original != np.arange(self.size))
         if len(copies):
             collided = copies[~self._equal(copies, original[copies])]
             original[collided] = collided
         return original
+
+    @cached_property
+    def has_a_positive_duplicate(self) -> NDArray[np.bool_]:
+        """Whether another vector of each anchor's class is equal to it."""
+        return _sharing(self.duplicate_of, self.classes)[self.anchors] > 1
 
     @cached_property
     def ranks_a_negative_duplicate(self) -> NDArray[np.bool_]:

@@ -34,11 +34,13 @@ class SweepResult:
     space: Space
     reduced: Reduced
     error: Floats
+    # Of the sweep that covered every anchor.
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, space: Space, reduced: Reduced, dtype: torch.dtype) -> "SweepResult":
         error = np.full(len(space.order.anchors), product_error(dtype, space.dimensions))
-        return cls(space, reduced, error)
+        return cls(space, reduced, error, dtype)
 
     def __getitem__(self, reduction: Reduction) -> NDArray[Any]:
         return self.reduced[reduction]
@@ -65,7 +67,7 @@ class SweepResult:
             reduced[each][anchors] = values
         error = self.error.copy()
         error[anchors] = product_error(torch.float64, space.dimensions)
-        return SweepResult(space, reduced, error)
+        return SweepResult(space, reduced, error, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +82,17 @@ class Terms:
 
     @cached_property
     def shares(self) -> Floats:
-        shares: Floats = self.weights / max(1, self.weights.sum())
+        shares: Floats = self.weights / self._total_weight
         return shares
 
     @cached_property
     def mean(self) -> float:
         # A fixed order of summation, so that the machine's threads cannot change the last bit.
-        return float((self.values * self.weights).sum() / max(1, self.weights.sum()))
+        return float((self.values * self.weights).sum() / self._total_weight)
+
+    @cached_property
+    def _total_weight(self) -> int:
+        return max(1, int(self.weights.sum()))
 
     @cached_property
     def error_bound(self) -> float:
@@ -105,10 +111,13 @@ class Mean:
     terms: Callable[[SweepResult], Terms]
     # Whether a small error in the products means a small error in each term.
     smooth: bool = True
+    # Whether float32 is known to leave most anchors in doubt.
+    needs_float64: bool = False
 
 
-def first_dtype(space: Space) -> torch.dtype:
-    quick = space.order.size > SMALL_BATCH and space.suits_float32
+def first_dtype(space: Space, means: Collection[Mean]) -> torch.dtype:
+    quick = space.order.size > SMALL_BATCH and not any(mean.needs_float64 for mean in means)
+    quick = quick and space.suits_float32
     return torch.float32 if quick else torch.float64
 
 
@@ -118,7 +127,7 @@ def refine_in_float64(
     """Each mean's terms, and the means that even float64 leaves in doubt."""
     terms = {name: mean.terms(result) for name, mean in means.items()}
     in_float64 = list(terms)
-    if first_dtype(result.space) == torch.float32:
+    if result.dtype == torch.float32:
         suspects = {name: _suspects(found) for name, found in terms.items()}
         in_float64 = [
             name
@@ -160,5 +169,7 @@ def _passes_audit(result: SweepResult, mean: Mean, terms: Terms) -> bool:
 
 def _ill_conditioned(result: SweepResult, terms: Terms) -> bool:
     error = product_error(torch.float64, result.space.dimensions)
-    bound = (terms.error_bounds * terms.shares)[result.error == error].sum()
+    bound = terms.error_bound
+    if result.dtype != torch.float64:
+        bound = (terms.error_bounds * terms.shares)[result.error == error].sum()
     return bool(bound * max(1, _CAUTIOUS_FLOAT64_ERROR / error) > terms.tolerance)

@@ -1,5 +1,6 @@
 """The reductions that need all of an anchor's distances at once: ranks, and means by class."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -119,12 +120,12 @@ class WholeRows(TileReduction):
 
 
 class _RowBuffer:
-    """One thread's rows of squared distances, and what it needs of the order on the device."""
+    """Each thread's rows of squared distances, and what they need of the order on the device."""
 
     def __init__(self, context: SweepContext) -> None:
         order, device = context.space.order, context.space.device
         self.context, self.order, self.positions = context, order, context.positions
-        self._squares = context.full(0, 0, dtype=context.dtype)
+        self._squares: dict[int, torch.Tensor] = {}
         self.anchors = upload(self.positions, device)
         self.classes = upload(order.classes.astype(np.int32), device)
         self.class_sizes = upload(order.class_sizes, device)
@@ -142,9 +143,10 @@ class _RowBuffer:
     def add(self, tile: TileValues) -> list[tuple[slice, torch.Tensor]]:
         """The rows that this tile completes, in chunks, each with its anchors."""
         height, size = tile.where.shape[0], self.order.size
-        if self._squares.numel() < height * size:
-            self._squares = allocate((height, size), self.context.dtype, tile.values.device)
-        squares = self._squares[:height]
+        thread = threading.get_ident()
+        if len(self._squares.get(thread, ())) < height:
+            self._squares[thread] = allocate((height, size), self.context.dtype, tile.values.device)
+        squares = self._squares[thread][:height]
         torch.mul(tile.values, -2, out=squares[:, tile.where.columns])
         if tile.where.columns.stop < size:
             return []

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.engine.backends.portable import Backend, Operation
+from embedgauge.engine.devices import sort_rows
 from embedgauge.engine.order import Integers, Relation
 from embedgauge.engine.space import Quantity, Space
 from embedgauge.engine.tiles import Tile
@@ -140,12 +141,12 @@ class Extremes(TileReduction):
 
         if self.count == 1:
             return Running(add_one, lambda: best, ("max" if self.sign > 0 else "max_negated", best))
-        return Running(add_many, lambda: best.sort(dim=1, descending=True).values)
+        return Running(add_many, lambda: sort_rows(best.neg_()).neg_())
 
     def merge(self, shares: list[NDArray[Any]]) -> NDArray[Any]:
         if self.count == 1:
             return np.asarray(np.max(shares, axis=0))
-        return np.sort(np.hstack(shares), axis=1)[:, : -self.count - 1 : -1]
+        return np.sort(np.hstack(shares), axis=1)[:, : -self.count - 1 : -1].copy()
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class CentredVectors:
         self._vectors, self._centre = vectors, centre
         self._source = upload(source, vectors.raw.device)
         self._copies: dict[torch.dtype, torch.Tensor] = {}
+        self._forms: dict[Quantity, Form] = {}
         self.lengths: Floats = vectors.lengths[source]
         self.radii: Floats = self.lengths
         if centre is not None:
@@ -90,6 +91,11 @@ class CentredVectors:
         return lambda: held.__getitem__
 
     def form(self, quantity: Quantity) -> Form:
+        if quantity not in self._forms:
+            self._forms[quantity] = self._form(quantity)
+        return self._forms[quantity]
+
+    def _form(self, quantity: Quantity) -> Form:
         if isinstance(quantity, Closeness):
             return Form(shift=-(self.radii**2) / 2)
         gain = np.full_like(self.lengths, 1 / math.sqrt(quantity.temperature * math.log(2)))
@@ -148,12 +154,16 @@ class Space:
         self.order, self.vectors, self.backend = order, vectors, vectors.backend
         self.device = vectors.raw.device
         self.dimensions = vectors.raw.shape[1]
-        spaced = np.linspace(0, order.size - 1, min(_SAMPLE, order.size)).astype(np.int64)
+        count = min(_SAMPLE, order.size)
+        spaced = np.arange(count) * (order.size - 1) // max(1, count - 1)
         sample = vectors.exact(upload(order.source[spaced], self.device)).numpy(force=True)
         # A median is one of the values, so whole numbers stay whole and ties stay ties.
-        median = np.sort(sample, axis=0)[len(sample) // 2]
-        self.offset = float(np.linalg.norm(median))
-        has_offset = np.median(np.linalg.norm(sample - median, axis=1)) < 0.7 * self.offset
+        by_dimension = sample.T.copy()
+        by_dimension.sort()
+        median = by_dimension[:, count // 2].copy()
+        self.offset, centred = math.sqrt(np.square(median).sum()), sample - median
+        squares = np.sort(np.einsum("ij,ij->i", centred, centred))
+        has_offset = math.sqrt(squares[count // 2]) < 0.7 * self.offset
         centre = upload(median, self.device) if has_offset else None
         self.candidates = CentredVectors(vectors, order.source, centre)
         # Each vector's distance from the median, or its length where that is of the same size.
@@ -170,7 +180,7 @@ class Space:
             if self.symmetric
             else CentredVectors(queries or vectors, order.source[order.anchors], centre)
         )
-        self._sample = sample if centre is None else sample - median
+        self._sample = sample if centre is None else centred
         self._magnitudes: dict[Quantity, Floats] = {}
 
     @cached_property

@@ -3,9 +3,10 @@
 Nothing in the work on a tile reads from the device, so a GPU never waits for the host.
 """
 
+import math
 import threading
-from collections.abc import Callable, Collection, Sequence
-from functools import partial, reduce
+from collections.abc import Collection, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,14 @@ from embedgauge.engine.compute import Progress
 from embedgauge.engine.devices import upload
 from embedgauge.engine.order import Floats, Integers, Relation
 from embedgauge.engine.ranks import WholeRows
-from embedgauge.engine.reductions import Among, Reduction, SweepContext, TileReduction, TileValues
+from embedgauge.engine.reductions import (
+    Among,
+    Reduction,
+    Running,
+    SweepContext,
+    TileReduction,
+    TileValues,
+)
 from embedgauge.engine.space import Quantity, Space
 from embedgauge.engine.threads import available_threads, run_threads
 from embedgauge.engine.tiles import Tile, TileShape, share_of, strips, triangle
@@ -27,6 +35,8 @@ Reduced = dict[Reduction, NDArray[Any]]
 
 _PAIRS_WORTH_A_THREAD = 1 << 18
 _STATE_OF_ALL_THREADS = 1 << 25
+# Numbers for each anchor. More are slow to update down a tile's columns.
+_WIDEST_MIRRORED_STATE = 140
 # Of the coordinates that a thread gathers for one side of a tile.
 _MOST_VALUES_IN_A_BLOCK = 1 << 22
 
@@ -50,39 +60,9 @@ def sweep(
         by_tile.append(whole_rows)
     if not by_tile:
         return {}
-    order, symmetric = space.order, space.symmetric and anchors is None and not whole_rows
-    anchors = np.arange(len(order.anchors)) if anchors is None else anchors
-    context = SweepContext(space, anchors, dtype)
-    state = len(anchors) * sum(each.width for each in by_tile)
-    pairs = len(anchors) * order.size // share[1]
-    threads = min(available_threads(space.device), pairs // _PAIRS_WORTH_A_THREAD)
-    threads = threads if 0 < threads * state <= _STATE_OF_ALL_THREADS else 1
-    fractions, caller = [0.0] * threads, threading.get_ident()
-
-    def run(shape: TileShape, thread: int, stop: threading.Event) -> Reduced:
-        part = share_of(len(anchors), share[0] * threads + thread, share[1] * threads, symmetric)
-        reducer = TileReducer(operands, by_tile, shape)
-        tiles = (
-            triangle(order, shape, part)
-            if symmetric
-            else strips(order, shape, context.positions, part)
-        )
-        done, total = 0, len(part) * (order.size - symmetric * (part.start + part.stop) / 2)
-        for tile in tiles:
-            if stop.is_set():
-                break
-            reducer.visit(tile)
-            done += tile.shape[0] * tile.shape[1]
-            fractions[thread] = min(1, done / total)
-            if progress and threading.get_ident() == caller:
-                progress(sum(fractions) / threads)
-        return {each: found.numpy(force=True) for each, found in reducer.finish().items()}
-
-    operands = Operands(context, by_tile)
-    shape = TileShape.for_device(space.device, order.size, threads, whole_rows=bool(whole_rows))
-    if not space.candidates.is_held_whole(dtype):
-        shape = shape.at_most(max(64, _MOST_VALUES_IN_A_BLOCK // space.dimensions))
-    reduced = _within_memory(lambda tile: merge(run_threads(partial(run, tile), threads)), shape)
+    everyone = np.arange(len(space.order.anchors))
+    context = SweepContext(space, everyone if anchors is None else anchors, dtype)
+    reduced = _Sweep(context, by_tile, share, progress).run()
     if whole_rows:
         reduced |= whole_rows.split(reduced.pop(whole_rows))
     if progress:
@@ -96,15 +76,97 @@ def merge(parts: Sequence[Reduced]) -> Reduced:
     return {each: each.merge([part[each] for part in parts]) for each in parts[0]}
 
 
-def _within_memory(attempt: Callable[[TileShape], Reduced], shape: TileShape) -> Reduced:
-    while True:
-        try:
-            return attempt(shape)
-        except torch.OutOfMemoryError:
-            if shape == shape.halved():
-                raise
-        shape = shape.halved()
-        torch.cuda.empty_cache()
+class _Sweep:
+    """Deals the tiles to threads.
+
+    The triangle halves the products, but any thread may then reach any anchor, so each needs its
+    own copy of the reductions' state. With strips, threads have their own anchors and share one.
+    """
+
+    def __init__(
+        self,
+        context: SweepContext,
+        reductions: list[TileReduction],
+        share: tuple[int, int],
+        progress: Progress | None,
+    ) -> None:
+        self._context, self._reductions, self._share = context, reductions, share
+        self._operands, self._progress = Operands(context, reductions), progress
+        space, anchors = context.space, len(context.anchors)
+        worth = anchors * space.order.size // share[1] // _PAIRS_WORTH_A_THREAD
+        self._threads = max(1, min(available_threads(space.device), worth))
+        self._fractions, self._caller = [0.0] * self._threads, threading.get_ident()
+        self._whole_rows = any(isinstance(each, WholeRows) for each in reductions)
+        width = sum(each.width for each in reductions)
+        self._symmetric = (
+            space.symmetric
+            and anchors == space.order.size
+            and not self._whole_rows
+            and width <= _WIDEST_MIRRORED_STATE
+        )
+        if self._symmetric:
+            self._threads = max(1, min(self._threads, _STATE_OF_ALL_THREADS // (anchors * width)))
+
+    def run(self) -> Reduced:
+        shape = self._first_shape()
+        while True:
+            try:
+                return self._attempt(shape)
+            except torch.OutOfMemoryError:
+                if shape == shape.halved():
+                    raise
+            shape = shape.halved()
+            torch.cuda.empty_cache()
+
+    def _first_shape(self) -> TileShape:
+        space = self._context.space
+        shape = TileShape.for_device(
+            space.device, space.order.size, self._threads, whole_rows=self._whole_rows
+        )
+        if not self._symmetric:
+            # Selecting the k largest pays for the k that it keeps with every tile.
+            shape = shape.widened(4 * max(each.width for each in self._reductions))
+        if not space.candidates.is_held_whole(self._context.dtype):
+            shape = shape.at_most(max(64, _MOST_VALUES_IN_A_BLOCK // space.dimensions))
+        return shape
+
+    def _attempt(self, shape: TileShape) -> Reduced:
+        states = [
+            {each: each.start(self._context) for each in self._reductions}
+            for _ in range(self._threads if self._symmetric else 1)
+        ]
+
+        def work(thread: int, stop: threading.Event) -> None:
+            reducer = TileReducer(self._operands, states[thread % len(states)], shape)
+            self._visit(reducer, shape, thread, stop)
+
+        run_threads(work, self._threads)
+        return merge(
+            [
+                {each: running.finish().numpy(force=True) for each, running in state.items()}
+                for state in states
+            ]
+        )
+
+    def _visit(
+        self, reducer: "TileReducer", shape: TileShape, thread: int, stop: threading.Event
+    ) -> None:
+        order, positions = self._context.space.order, self._context.positions
+        index, count = (self._threads * each for each in self._share)
+        part = share_of(len(positions), index + thread, count, self._symmetric)
+        if self._symmetric:
+            tiles, width = triangle(order, shape, part), order.size - (part.start + part.stop) / 2
+        else:
+            tiles, width = strips(order, shape, positions, part), order.size
+        done = 0
+        for tile in tiles:
+            if stop.is_set():
+                break
+            reducer.visit(tile)
+            done += math.prod(tile.shape)
+            self._fractions[thread] = min(1, done / (len(part) * width))
+            if self._progress and threading.get_ident() == self._caller:
+                self._progress(sum(self._fractions) / self._threads)
 
 
 class Operands:
@@ -114,7 +176,7 @@ class Operands:
         self.context, space, order = context, context.space, context.space.order
         self.read_candidates = space.candidates.coordinates(context.dtype)
         self.read_anchors = space.anchors.coordinates(context.dtype, context.anchors)
-        self.arrays: list[torch.Tensor] = []
+        self._waiting: list[NDArray[Any]] = []
         everyone = np.arange(order.size)
         self._relations = {
             relation: self._load_codes(order.codes(relation, everyone))
@@ -129,6 +191,9 @@ class Operands:
             left, right = space.anchors.form(quantity), space.candidates.form(quantity)
             self.shifts[quantity] = self._load_factor(left.shift, right.shift)
             self.gains[quantity] = self._load_factor(left.gain, right.gain)
+        joined = np.concatenate(self._waiting, dtype=f"f{context.dtype.itemsize}")
+        self.arrays = upload(joined, space.device).split([len(each) for each in self._waiting])
+        self._waiting.clear()
 
     def within(self, tile: Tile, operand: Operand) -> tuple[torch.Tensor, torch.Tensor]:
         by_row, by_column = self.arrays[operand.rows], self.arrays[operand.columns]
@@ -155,10 +220,9 @@ class Operands:
             return None
         return self._load(anchors[self.context.anchors], candidates)
 
-    def _load(self, *sides: NDArray[Any]) -> Operand:
-        context = self.context
-        self.arrays += [upload(side, context.space.device).to(context.dtype) for side in sides]
-        return Operand(len(self.arrays) - 2, len(self.arrays) - 1)
+    def _load(self, anchors: NDArray[Any], candidates: NDArray[Any]) -> Operand:
+        self._waiting += anchors, candidates
+        return Operand(len(self._waiting) - 2, len(self._waiting) - 1)
 
 
 class _Recipe(NamedTuple):
@@ -173,11 +237,11 @@ class TileReducer:
     """One thread's work: a tile's product, then every reduction that has pairs in it."""
 
     def __init__(
-        self, operands: Operands, reductions: Collection[TileReduction], shape: TileShape
+        self, operands: Operands, running: dict[TileReduction, Running], shape: TileShape
     ) -> None:
         self._operands, context = operands, operands.context
         self._anchors, self._candidates = operands.read_anchors(), operands.read_candidates()
-        self._running = {each: each.start(context) for each in reductions}
+        self._running = running
         self._recipes: dict[tuple[Relation, Relation, bool], _Recipe] = {}
         height = min(shape.rows, len(context.anchors))
         self._pairs = height * min(max(shape.rows, shape.columns), context.space.order.size)
@@ -202,9 +266,6 @@ class TileReducer:
                 if each.among not in masks:
                     masks[each.among] = self._mask(tile, each.among, product)
                 self._running[each].add(TileValues(tile, found, masks[each.among], scratch))
-
-    def finish(self) -> dict[Reduction, torch.Tensor]:
-        return {each: running.finish() for each, running in self._running.items()}
 
     def _buffer(self, index: int, tile: Tile) -> torch.Tensor:
         """The product is in buffer 0, scratch in 1, and quantities from 2 on."""

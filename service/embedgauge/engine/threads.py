@@ -18,6 +18,7 @@ from embedgauge.engine.devices import row_chunks
 _Result = TypeVar("_Result")
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _parallel: Any = None
+_this_thread = threading.local()
 if sys.platform == "linux" and torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
     _parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 
@@ -26,9 +27,16 @@ def available_threads(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" and _parallel else 1
 
 
-def over_rows(task: Callable[[slice], torch.Tensor], matrix: torch.Tensor) -> list[torch.Tensor]:
+def idle_threads() -> int:
+    """How many of torch's threads wait while this one works."""
+    return 0 if getattr(_this_thread, "in_team", False) else torch.get_num_threads() - 1
+
+
+def over_rows(task: Callable[[slice], _Result], matrix: torch.Tensor) -> list[_Result]:
     """The task's result for each chunk of the matrix's rows, in order."""
     chunks = row_chunks(matrix)
+    if len(chunks) == 1:
+        return [task(chunks[0])]
     count = min(available_threads(matrix.device), len(chunks))
     done = run_threads(lambda thread, _: [task(rows) for rows in chunks[thread::count]], count)
     return [done[index % count][index // count] for index in range(len(chunks))]
@@ -42,6 +50,7 @@ def run_threads(task: Callable[[int, threading.Event], _Result], count: int) -> 
     waiting, results, failures = iter(range(count)), {}, []
 
     def body(_: object) -> None:
+        _this_thread.in_team = True
         try:
             with torch.inference_mode():
                 for thread in waiting:
@@ -49,6 +58,7 @@ def run_threads(task: Callable[[int, threading.Event], _Result], count: int) -> 
         except BaseException as failure:  # An exception cannot cross into C.
             failures.append(failure)
             stop.set()
+        _this_thread.in_team = False
 
     _parallel(_Body(body), None, count, 0)
     if failures:

@@ -41,6 +41,11 @@ class TileShape:
             rows = max(1, min(rows, pairs // size))
         return cls(rows, pairs // rows)
 
+    def widened(self, columns: int) -> "TileShape":
+        """At least that wide, with at most four times the pairs."""
+        columns = max(columns, self.columns)
+        return TileShape(max(1, min(self.rows, 4 * self.rows * self.columns // columns)), columns)
+
     def at_most(self, side: int) -> "TileShape":
         return TileShape(min(self.rows, side), min(self.columns, side))
 
@@ -130,6 +135,8 @@ def _relations(
 ) -> tuple[Relation, Relation]:
     """The closest and farthest that anchors between `ends` can be to those columns."""
     closest = farthest = Relation.OTHER_CLASS
+    if order.classes[ends[1]] < order.classes[columns.start]:
+        return closest, farthest
     for relation in (Relation.SAME_CLASS, Relation.SAME_ROW, Relation.SAME_VECTOR):
         top, bottom, left, right = (
             order.codes(relation, position) for position in (*ends, columns.start, columns.stop - 1)

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
+import torch
 
 from embedgauge.engine.order import Floats, Integers
 from embedgauge.engine.precision import SweepResult, Terms
@@ -18,10 +20,10 @@ from embedgauge.engine.reductions import (
     Sum,
 )
 from embedgauge.engine.space import Closeness, Logits, Space
+from embedgauge.engine.threads import over_rows
 from embedgauge.scores.measurement import WEIGHTED_BY_CLASS_SIZE, Definition, Estimate
 from embedgauge.scores.table import Params
 
-_COLUMNS_AT_ONCE = 32
 _NATS_PER_BIT = math.log(2)
 GAIN_PARAMS = Params(similarity="cosine", temperature=0.07, base_temperature=0.07)
 _FARTHEST_BY_HALF = tuple(
@@ -31,7 +33,9 @@ _FARTHEST_BY_HALF = tuple(
 
 def hinge(excess: Floats, params: Params) -> Floats:
     linear = np.maximum(excess, 0)
-    return linear + np.log1p(np.exp(-np.abs(excess))) if params.margin_type == "soft" else linear
+    if params.margin_type == "soft":
+        linear += np.log1p(np.exp(-np.abs(excess)))
+    return linear
 
 
 def batch_hard(space: Space, params: Params) -> Definition:
@@ -89,22 +93,27 @@ def _triplet(space: Space, params: Params, *, with_positives: bool) -> Definitio
     farthest = (Extremes(Closeness(), POSITIVES, most, sign=-1),) if most > 1 else _FARTHEST_BY_HALF
 
     def terms(result: SweepResult) -> Terms:
-        total, bound = np.zeros((2, len(counts)))
-        for start in range(0, most, _COLUMNS_AT_ONCE):
-            columns = np.arange(start, min(start + _COLUMNS_AT_ONCE, most))
-            exists = columns < counts[:, None]
-            negative = -2.0 * np.clip(result[nearest][:, columns], None, 0, dtype=float)
-            excess, error = params.margin - negative, result.distance_error(negative)
+        def squared(reductions: tuple[Extremes, ...], rows: slice, columns: slice) -> Floats:
+            # A missing positive reads far below 0, and the definition pads with 0.
+            found = reduce(np.maximum, (result[each][rows, columns] for each in reductions))
+            return np.maximum(found.astype(float) * (-2 * reductions[0].sign), 0)
+
+        def sums(rows: slice) -> Floats:
+            excess = params.margin - squared((nearest,), rows, everything)
             if with_positives:
-                # A missing positive reads far below 0, and the definition pads with 0.
-                found = np.max([result[each][:, columns] for each in farthest], axis=0)
-                positive = 2.0 * np.clip(found, 0, None, dtype=float)
-                excess = positive - negative + params.margin
-                error += result.distance_error(positive)
-            total += (hinge(excess, params) * exists).sum(axis=1)
+                excess += squared(farthest, rows, everything)
+            if counts[rows].min() < most:
+                excess[np.arange(most) >= counts[rows, None]] = -np.inf
             # The hinge's slope is at most 1, and at most exp(x).
-            slope = np.exp(np.minimum(excess + error, 0))
-            bound += (error * slope * exists).sum(axis=1)
+            slope = np.exp(np.minimum(excess + error[rows], 0))
+            return np.array([hinge(excess, params).sum(axis=1), slope.sum(axis=1) * error[rows, 0]])
+
+        # The longest of an anchor's distances has the largest error.
+        everything = slice(None)
+        error = result.distance_error(squared((nearest,), everything, slice(-1, None)))
+        if with_positives:
+            error += result.distance_error(squared(farthest, everything, slice(1)))
+        total, bound = np.concatenate(over_rows(sums, torch.from_numpy(result[nearest])), axis=1)
         shared = _outlier_variance(result, nearest, params, counts) if with_positives else 0
         return Terms(total / counts, bound / counts, counts, shared)
 

@@ -54,7 +54,7 @@ def measure(
         scores: dict[str, Estimate] = {}
         ill_conditioned, nearest = [], None
         for plan, found in zip(plans, reduced, strict=True):
-            result = SweepResult.of(plan.space, found, first_dtype(plan.space))
+            result = SweepResult.of(plan.space, found, plan.dtype)
             concluded, doubted = plan.conclude(result, compute.progress)
             scores |= concluded
             ill_conditioned += doubted
@@ -98,6 +98,7 @@ class _Plan:
         if self.with_neighbours:
             needed += neighbours.neighbour_reductions(space.order)
         self.reductions = list(dict.fromkeys(needed))
+        self.dtype = first_dtype(space, self._definitions.values())
 
     def conclude(
         self, result: SweepResult, progress: Progress | None
@@ -153,7 +154,7 @@ def _sweep(plans: list[_Plan], compute: Compute, share: tuple[int, int]) -> list
         sweep(
             plan.space,
             plan.reductions,
-            first_dtype(plan.space),
+            plan.dtype,
             share=share,
             progress=compute.part(*ends[index : index + 2]).progress,
         )

@@ -3,7 +3,6 @@
 Arrays in an answer are (rows, partitions), in input order.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -94,5 +93,5 @@ def variance_of_mean(deviations: Floats, draws: Integers) -> float | None:
     count = np.count_nonzero(np.bincount(draws))
     if count < 2:
         return None
-    # An exact sum, as the draws' numbers follow the input's order.
-    return math.fsum((np.bincount(draws, deviations) ** 2).tolist()) * count / (count - 1)
+    # Sorted, as the draws' numbers follow the input's order, and the sum's last bit must not.
+    return float(np.sort(np.bincount(draws, deviations) ** 2).sum()) * count / (count - 1)

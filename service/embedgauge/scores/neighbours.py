@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from embedgauge.engine.compute import Progress
 from embedgauge.engine.order import Floats, SweepOrder
-from embedgauge.engine.precision import SweepResult, Terms, first_dtype
+from embedgauge.engine.precision import SweepResult, Terms
 from embedgauge.engine.ranks import ClassDistances, RankTerms
 from embedgauge.engine.reductions import NEGATIVES, POSITIVES_IN_OTHER_ROWS, Argmax, Extremes
 from embedgauge.engine.space import Closeness, Space
@@ -50,7 +50,11 @@ def from_ranks(space: Space, score: Score) -> Definition:
 
     first_hit_only = score.function in (ranking.hit_rate, ranking.reciprocal_rank)
     dependence = ONE_NEIGHBOUR if first_hit_only else MANY_NEIGHBOURS
-    return Definition((values, *nearest), terms, smooth=False, dependence=dependence)
+    mixed = _lost_to_a_duplicate(space) & space.order.has_a_positive_duplicate
+    tied = 2 * np.count_nonzero(mixed & (space.anchors.radii > 0)) > len(mixed)
+    return Definition(
+        (values, *nearest), terms, smooth=False, needs_float64=tied, dependence=dependence
+    )
 
 
 def silhouette(space: Space, params: Params) -> Definition:
@@ -80,7 +84,7 @@ def neighbour_reductions(order: SweepOrder) -> tuple[Extremes, Extremes, Argmax]
 def find_neighbours(result: SweepResult, progress: Progress | None) -> Neighbours:
     order = result.space.order
     reductions = neighbour_reductions(order)
-    if first_dtype(result.space) == torch.float32:
+    if result.dtype == torch.float32:
         uncertain = np.flatnonzero(_rank_uncertain(result, _squared(result, reductions[1:2])))
         if len(uncertain):
             result = result.redone_in_float64(reductions, uncertain, progress)

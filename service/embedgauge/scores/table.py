@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Flag, auto
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, Literal
 
@@ -79,7 +80,7 @@ class Score:
         """Whether its formula is a function of `ranking.Ranks` and the cutoff."""
         return self.formula.startswith("ranking.")
 
-    @property
+    @cached_property
     def function(self) -> Callable[..., Any]:
         found: Callable[..., Any] = resolve_name(f"{__package__}.{self.formula.replace('.', ':')}")
         return found
@@ -187,7 +188,9 @@ def find_score(name: str) -> Score:
     valid = re.fullmatch(r"[1-9][0-9]{0,8}", cutoff)
     if family := SEARCH_SCORES.get(f"{stem}@k"):
         if not valid:
-            raise InvalidOptionError(f"{stem} needs a cutoff from 1 to 999,999,999: {stem}@10")
+            alike = [f"; or did you mean {each!r}?" for each in SCORES if each.startswith(stem)]
+            advice = f"{stem} needs a cutoff from 1 to 999,999,999, as in {stem}@10"
+            raise InvalidOptionError("".join([advice, *alike[:1]]))
         return replace(family, name=name, cutoff=int(cutoff), help=family.help.format(k=cutoff))
     with_cutoff = [f"{each[:-1]}{cutoff if valid else 10}" for each in SEARCH_SCORES]
     raise InvalidOptionError(unknown_name("score", name, [*SCORES, *with_cutoff]))

@@ -11,7 +11,9 @@ from llvmlite import ir
 
 INDEX, POINTER = ir.IntType(64), ir.PointerType()
 REALS = {32: ir.FloatType(), 64: ir.DoubleType()}
-VECTOR_BITS = 512 if llvm.get_host_cpu_features().get("avx512f") else 256
+_FEATURES = llvm.get_host_cpu_features()
+HAS_AVX2 = bool(_FEATURES.get("avx2") and _FEATURES.get("fma"))
+VECTOR_BITS = 512 if _FEATURES.get("avx512f") else 256
 _LLVM_LOCK = threading.Lock()
 
 
@@ -47,6 +49,22 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         signature = ir.FunctionType(kind, [kind] * len(vectors))
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(function, vectors, fastmath=fastmath)
+
+    def least(self, this: Any, that: Any) -> Any:
+        return self.select(self.icmp_signed("<", this, that), this, that)
+
+    def transposed(self, rows: list[Any]) -> list[Any]:
+        """Of a square. Each round swaps the corners of blocks of one size, as x86 likes."""
+        rows, count = list(rows), len(rows)
+        for size in (1 << power for power in range(count.bit_length() - 1)):
+            low = [lane - size + count if lane & size else lane for lane in range(count)]
+            for top in (row for row in range(count) if not row & size):
+                pair = rows[top], rows[top + size]
+                rows[top], rows[top + size] = (
+                    self.shuffle_vector(*pair, _lane_numbers([lane + shift for lane in low]))
+                    for shift in (0, size)
+                )
+        return rows
 
     def spread(self, scalar: Any, lanes: int) -> Any:
         return self.shuffle(self.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * lanes)
@@ -87,7 +105,7 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             machine = llvm.Target.from_default_triple().create_target_machine(
-                llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
+                llvm.get_host_cpu_name(), _FEATURES.flatten(), jit=True
             )
             module = llvm.parse_assembly(str(self.module))
             passes = llvm.create_new_module_pass_manager()
@@ -100,5 +118,8 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         return compiled  # type: ignore[no-any-return]
 
     def shuffle(self, vector: Any, lanes: Sequence[int]) -> Any:
-        picks = ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
-        return self.shuffle_vector(vector, vector, picks)
+        return self.shuffle_vector(vector, vector, _lane_numbers(lanes))
+
+
+def _lane_numbers(lanes: Sequence[int]) -> Any:
+    return ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))

@@ -17,9 +17,9 @@ from embedgauge.engine.backends.portable import Operand, Step
 Summand = Literal["square", "root", "weighted_bits"]
 
 _DOUBLE, _COUNT = REALS[64], ir.IntType(32)
-FANOUT = 16
-# Each step of a search waits for the one before, so several searches take turns.
-_SEARCHES_AT_ONCE = 8
+_TRUE, _FALSE = ir.IntType(1)(1), ir.IntType(1)(0)
+# How many marks a key is compared with at once.
+WINDOW = 16
 
 
 @cache
@@ -162,41 +162,111 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
 
 
 @cache
-def compile_histogram(bits: int, depth: int) -> Callable[..., None]:
-    """(keys, tree, bins, rows, columns): counts each key in the bin of the marks below it.
+def compile_counts(bits: int) -> Callable[..., None]:
+    """(keys, marks, counts, table, rows, columns, width): how many keys are at most each mark.
 
-    A row's marks form a search tree whose nodes are compared in one instruction. `tree` lists
-    the address and width of each level's matrix, the root's first. The last level holds the
-    marks and is as wide as `bins`; any other holds the greatest mark of each node below it.
+    A row of `marks` ascends, and ends in WINDOW or more of the greatest integer. `counts` is shaped
+    alike and starts as zeros. `table` is room for `width` + 2 counts.
     """
-    code, kind = Program(pointers=3, integers=2), ir.IntType(bits)
-    all_keys, tree, all_bins, rows, columns = code.function.args
-    sizes = [code.read(tree, INDEX(2 * level + 1), INDEX) for level in range(depth)]
-    strips = code.strips(INDEX(0), columns, _SEARCHES_AT_ONCE)
+    code, kind = Program(pointers=4, integers=3), ir.IntType(bits)
+    all_keys, all_marks, all_counts, table, rows, columns, width = code.function.args
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
-        levels = [
-            code.place(code.read(tree, INDEX(2 * level), POINTER), code.mul(row, size), kind)
-            for level, size in enumerate(sizes)
-        ]
-        bins = code.place(all_bins, code.mul(row, sizes[-1]), _COUNT)
-        for start, stop, group in strips:
-            with code.loop(start, stop, group) as column:
-                sought = [code.read(keys, code.add(column, INDEX(n)), kind) for n in range(group)]
-                places = [INDEX(0)] * group
-                for level in levels:
-                    places = [
-                        _descend(code, level, *pair) for pair in zip(places, sought, strict=True)
-                    ]
-                for place in places:
-                    code.write(bins, place, code.add(code.read(bins, place, _COUNT), _COUNT(1)))
+        counts = code.place(all_counts, code.mul(row, width), _COUNT)
+        marks = _Marks(code, kind, code.place(all_marks, code.mul(row, width), kind), width, table)
+        with code.if_then(code.icmp_signed(">", marks.count, INDEX(0))):
+            marks.tabulate()
+            # Most keys lie beyond every mark. A mask picks out the others, with no branch for each.
+            for start, stop, lanes in code.strips(INDEX(0), columns, 64):
+                with code.loop(start, stop, lanes) as column:
+                    block = code.read(keys, column, ir.VectorType(kind, lanes))
+                    within = code.icmp_signed("<=", block, code.spread(marks.last, lanes))
+                    mask = code.variable(code.zext(code.bitcast(within, ir.IntType(lanes)), INDEX))
+                    with code.repeat(partial(_is_not_zero, code, mask)):
+                        left = code.load(mask)
+                        code.store(code.and_(left, code.sub(left, INDEX(1))), mask)
+                        key = code.read(keys, code.add(column, code.cttz(left, _TRUE)), kind)
+                        _increment(code, counts, marks.below(key))
+            _accumulate(code, counts, marks.count)
+        with code.loop(marks.count, width) as place:
+            code.write(counts, place, code.trunc(columns, _COUNT))
     return code.compile()
 
 
-def _descend(code: Program, level: Any, node: Any, key: Any) -> Any:
-    first, key = code.mul(node, INDEX(FANOUT)), code.spread(key, FANOUT)
-    below = code.icmp_signed("<", code.read(level, first, key.type), key)
-    return code.add(first, code.ctpop(code.zext(code.bitcast(below, ir.IntType(FANOUT)), INDEX)))
+class _Marks:
+    """One row's marks, with a table from a key's leading bits to about its place among them."""
+
+    def __init__(self, code: Program, kind: Any, marks: Any, width: Any, table: Any) -> None:
+        self._code, self._kind, self._marks, self._table = code, kind, marks, table
+        self.count = self._search(kind((1 << kind.width - 1) - 1), INDEX(0), width)
+
+    def tabulate(self) -> None:
+        code = self._code
+        self.last = self._mark(code.sub(self.count, INDEX(1)))
+        # A few marks at or near 0, as duplicates give, would stretch the table over empty space.
+        zeros = self._search(self._kind(1), INDEX(0), code.sub(self.count, INDEX(1)))
+        self._first = self._mark(code.add(zeros, code.lshr(code.sub(self.count, zeros), INDEX(7))))
+        span = code.sext(code.sub(self.last, self._first), INDEX)
+        # The least shift that leaves no more buckets than marks.
+        self._shift = code.sub(INDEX(64), code.ctlz(code.udiv(span, self.count), _FALSE))
+        buckets = code.add(self._bucket(self.last), INDEX(2))
+        with code.loop(INDEX(0), buckets) as bucket:
+            code.write(self._table, bucket, _COUNT(0))
+        with code.loop(INDEX(0), self.count) as place:
+            _increment(code, self._table, code.add(self._bucket(self._mark(place)), INDEX(1)))
+        _accumulate(code, self._table, buckets)
+
+    def below(self, key: Any) -> Any:
+        """How many marks are less than a key that is at most the last."""
+        code, bucket = self._code, self._bucket(key)
+        start, window = self._entry(bucket), code.spread(key, WINDOW)
+        less = code.icmp_signed("<", code.read(self._marks, start, window.type), window)
+        passed = code.ctpop(code.zext(code.bitcast(less, ir.IntType(WINDOW)), INDEX))
+        found = code.variable(code.add(start, passed))
+        with code.if_then(code.icmp_signed("==", passed, INDEX(WINDOW)), likely=False):
+            end = self._entry(code.add(bucket, INDEX(1)))
+            code.store(self._search(key, code.load(found), end), found)
+        return code.load(found)
+
+    def _bucket(self, key: Any) -> Any:
+        code = self._code
+        bucket = code.ashr(code.sext(code.sub(key, self._first), INDEX), self._shift)
+        return code.add(
+            code.select(code.icmp_signed("<", bucket, INDEX(0)), INDEX(-1), bucket), INDEX(1)
+        )
+
+    def _entry(self, bucket: Any) -> Any:
+        """How many marks lie in the buckets before this one."""
+        return self._code.zext(self._code.read(self._table, bucket, _COUNT), INDEX)
+
+    def _mark(self, place: Any) -> Any:
+        return self._code.read(self._marks, place, self._kind)
+
+    def _search(self, key: Any, start: Any, stop: Any) -> Any:
+        """The first place in that range whose mark is not less than the key, or else `stop`."""
+        code = self._code
+        low, high = code.variable(start), code.variable(stop)
+        with code.repeat(lambda: code.icmp_signed("<", code.load(low), code.load(high))):
+            middle = code.lshr(code.add(code.load(low), code.load(high)), INDEX(1))
+            less = code.icmp_signed("<", self._mark(middle), key)
+            code.store(code.select(less, code.add(middle, INDEX(1)), code.load(low)), low)
+            code.store(code.select(less, code.load(high), middle), high)
+        return code.load(low)
+
+
+def _is_not_zero(code: Program, variable: Any) -> Any:
+    return code.icmp_signed("!=", code.load(variable), INDEX(0))
+
+
+def _increment(code: Program, counts: Any, place: Any) -> None:
+    code.write(counts, place, code.add(code.read(counts, place, _COUNT), _COUNT(1)))
+
+
+def _accumulate(code: Program, counts: Any, size: Any) -> None:
+    total = code.variable(_COUNT(0))
+    with code.loop(INDEX(0), size) as place:
+        code.store(code.add(code.load(total), code.read(counts, place, _COUNT)), total)
+        code.write(counts, place, code.load(total))
 
 
 @cache

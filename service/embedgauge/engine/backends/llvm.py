@@ -8,9 +8,13 @@ import torch
 
 from embedgauge.engine.backends.portable import Backend, Kernel, Operation, Step
 from embedgauge.engine.devices import address
+from embedgauge.engine.threads import idle_threads
 
 if TYPE_CHECKING:
     from embedgauge.engine.backends.kernels import Summand
+
+# Beyond this, so many values enter a heap that numpy's selection is faster.
+_LARGEST_HEAP = 64
 
 
 class LlvmBackend(Backend):
@@ -40,6 +44,18 @@ class LlvmBackend(Backend):
 
         return run
 
+    def multiply(self, anchors: torch.Tensor, candidates: torch.Tensor, out: torch.Tensor) -> None:
+        from embedgauge.engine.backends import jit, product
+
+        # Outside a team of threads, torch can spread one product over many cores.
+        if not jit.HAS_AVX2 or idle_threads() > 1:
+            super().multiply(anchors, candidates, out)
+            return
+        room = torch.empty(product.ROOM_BYTES, dtype=torch.uint8, device=out.device)
+        arrays = [address(each) for each in (anchors, candidates, out, room)]
+        symmetric = arrays[0] == arrays[1] and anchors.shape == candidates.shape
+        product.compile_product(_bits(out))(*arrays, *out.shape, anchors.shape[1], symmetric)
+
     def lengths(self, vectors: torch.Tensor) -> torch.Tensor:
         return _row_sums("square", vectors)[:, 0].sqrt_()
 
@@ -52,23 +68,26 @@ class LlvmBackend(Backend):
     def keep_largest(self, kept: torch.Tensor, values: torch.Tensor, axis: int) -> None:
         from embedgauge.engine.backends.kernels import compile_selection
 
+        count = kept.shape[1]
+        if count > _LARGEST_HEAP:
+            rivals = torch.cat([values if axis else values.T, kept], dim=1)
+            rivals.numpy().partition(-count, axis=1)
+            kept.copy_(rivals[:, -count:])
+            return
         select = compile_selection(_bits(values), axis)
-        select(address(values), address(kept), *values.shape, kept.shape[1])
+        select(address(values), address(kept), *values.shape, count)
 
     def count_at_most(self, keys: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
-        from embedgauge.engine.backends.kernels import FANOUT, compile_histogram
+        from embedgauge.engine.backends.kernels import WINDOW, compile_counts
 
-        count = marks.shape[1]
-        # The marks end in one that no key exceeds, so no search runs off a level's end.
-        levels = [_padded(marks, FANOUT - count % FANOUT)]
-        while levels[0].shape[1] > FANOUT:
-            greatest = levels[0][:, FANOUT - 1 :: FANOUT]
-            levels.insert(0, _padded(greatest, -greatest.shape[1] % FANOUT))
-        bins = torch.zeros_like(levels[-1], dtype=torch.int32)
-        tree = torch.tensor([(address(each), each.shape[1]) for each in levels], device=keys.device)
-        tally = compile_histogram(_bits(keys), len(levels))
-        tally(address(keys), address(tree), address(bins), *keys.shape)
-        return bins[:, :count].cumsum(dim=1)
+        # torch's own pad takes its value as a float, which cannot hold the largest int64.
+        padding = marks.new_full((len(marks), WINDOW), torch.iinfo(marks.dtype).max)
+        padded = torch.cat([marks, padding], dim=1)
+        counts = torch.zeros_like(padded, dtype=torch.int32)
+        table = counts.new_empty(padded.shape[1] + 2)
+        arrays = map(address, (keys, padded, counts, table))
+        compile_counts(_bits(keys))(*arrays, *keys.shape, padded.shape[1])
+        return counts[:, :-WINDOW]
 
 
 def _row_sums(
@@ -85,12 +104,6 @@ def _row_sums(
     pointers = address(matrix), address(ends), None if weights is None else address(weights)
     compile_sums(summand, _bits(matrix))(*pointers, address(sums), columns, *sums.shape)
     return sums
-
-
-def _padded(marks: torch.Tensor, extra: int) -> torch.Tensor:
-    # torch's own pad takes its value as a float, which cannot hold the largest int64.
-    padding = marks.new_full((len(marks), extra), torch.iinfo(marks.dtype).max)
-    return torch.cat([marks, padding], dim=1)
 
 
 def _bits(tensor: torch.Tensor) -> int:
