@@ -30,6 +30,7 @@ def test_chance_another_mix_or_the_baselines_own_rows_are_no_drift(payload):
     for vectors in (*(rows(mix, 2) for mix in mixes), rows(KEPT, 1)[:256]):
         found = verdict(payload, vectors)
         assert (found.drifted, found.labelled, found.drift.repeated_share) == (False, False, 0)
+        assert found.summary.endswith("no labels; the rows show no drift.")
 
 
 FAULTS = {

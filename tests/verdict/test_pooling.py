@@ -15,8 +15,13 @@ def made_up(z=0.0, *, tolerated_z=-1.0, **fields):
     reach = 0.01 * max(3.29, -tolerated_z)
     evidence = Evidence(
         score="triplet_accuracy",
-        observed=0.9 + 0.01 * z, expected=0.9, low=0.9 - reach, high=0.9 + reach,
-        z=z, baseline_error=0.4, tolerated_z=tolerated_z,
+        observed=0.9 + 0.01 * z,
+        expected=0.9,
+        low=0.9 - reach,
+        high=0.9 + reach,
+        z=z,
+        baseline_error=0.4,
+        tolerated_z=tolerated_z,
     )
     status = "degraded" if evidence.observed < evidence.low else "ok"
     given = {"status": status, "moved": False, "evidence": [evidence], "judged_rows": 256}

@@ -72,7 +72,9 @@ def detect_drift(case: Case) -> Finding:
     )
     fields = {"drifted": bool(above) if above or evidence else None, "drift": drift}
     if not above:
-        return Finding(fields)
+        # Where quality cannot be judged, this is all that there is to say.
+        alone = not (case.batch.labels and case.baseline.names) and case.baseline.search is None
+        return Finding(fields, "the rows show no drift" if alone and evidence else None)
     if above[0] in stuck:
         return Finding(fields, f"{above[0].observed:.0%} of the rows have one and the same vector")
     return Finding(fields, "the rows have drifted from the baseline's")
@@ -140,10 +142,8 @@ class _Usual:
         unexplained = values - self._values - change @ self._slopes
         # A batch from a small part of the space rests on the luck of the few rows there.
         sampling, doubt = 1 / len(rows) + 1 / self._rows, float(change @ self._doubt @ change)
-        noise, errors = (
-            math.sqrt(sampling + doubt),
-            self._errors * math.sqrt(sampling + _MISFIT * doubt),
-        )
+        noise = math.sqrt(sampling + doubt)
+        errors = self._errors * math.sqrt(sampling + _MISFIT * doubt)
         distance, blur = unexplained[:2].tolist()
         shift = float(unexplained[2:].norm()) / self._step
         signals = (

@@ -27,6 +27,7 @@ from embedgauge.verdict.strata import (
 )
 
 _MOST_VECTORS = 4_096
+_FEWEST_LOCATED = 256
 # Large batches are sampled in runs of one class, so that rows keep some of their positives.
 _RUN = 4
 # Fewer classes, new in the batch or to spare in the baseline, cannot show how classes vary.
@@ -197,7 +198,8 @@ class Case:
     def located(self) -> Located:
         """The judged rows among the baseline's, each vector once. Needs `same_shape`."""
         rows = self.rows[np.unique(self.draws.same_vector[self.rows], return_index=True)[1]]
-        rows = np.sort(rows[shuffled(len(rows))[: _MOST_VECTORS // self.batch.partitions + 1]])
+        most = max(_MOST_VECTORS // self.batch.partitions, _FEWEST_LOCATED)
+        rows = np.sort(rows[shuffled(len(rows))[:most]])
         return self.landmarks.locate(rows, self.vectors(rows).reshape(len(rows), -1))
 
     def vectors(self, rows: Integers) -> Points:

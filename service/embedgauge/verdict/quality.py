@@ -193,8 +193,8 @@ def _misses(
     paired = counts[counts > 1]
     missed, hard = by_class[counts > 1] * paired, min(np.median(paired), 2 * _ROWS_IN_A_LUMP)
     together = (((missed - misses * paired) ** 2).sum() + hard**2) / (missed.sum() + hard)
-    lump = max(_ROWS_IN_A_LUMP * max(1 - misses, 0.5), together * near_perfect) / twin.anchors
-    return _overall(batch, errors), ErrorRate(misses, lump, lump)
+    dispersion = max(_ROWS_IN_A_LUMP * max(1 - misses, 0.5), together * near_perfect) / twin.anchors
+    return _overall(batch, errors), ErrorRate(misses, dispersion, dispersion)
 
 
 def _fallen(match: Match, observed: Floats, expected: Floats) -> list[FallenClass]:
