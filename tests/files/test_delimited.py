@@ -118,6 +118,7 @@ def test_labels_that_look_alike_are_kept_and_pointed_out(read, twin):
         ('box,embedding\n"[1, 2]","[0.5, 1.5]"\n', {}),
         ('input_ids,pooled\n"[1, 2]","[0.5, 1.5]"\n', {}),
         ("label;vector\na;[0,5; 1,5]\n".replace("[", '"[').replace("]", ']"'), {}),
+        ("tags,minilm\n1|2,0.5|1.5\n", {}),
         ("[0.5 1.5]\n[0.5 1.5]\n", {}),
     ],
 )

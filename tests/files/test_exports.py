@@ -120,6 +120,28 @@ DOCUMENTS = {
     },
     "records by id": by_id(lambda _, vector, label: {"embedding": vector, "label": label}),
     "columns by id": {"embeddings": by_id(lambda _, v, __: v), "labels": by_id(lambda *r: r[2])},
+    "records by id, oddly named": by_id(lambda _, v, y: {"minilm": v, "labels": [y]}),
+    "maps by id": {
+        "model": "m",
+        "embeddings": by_id(lambda _, vector, __: vector),
+        "labels": dict(sorted(zip(IDS, LABELS, strict=True))),
+    },
+    "lists beside records": {"data": [{"emb": v} for v in LISTS], "labels": LABELS, "ids": IDS},
+    "records with spans": each(
+        lambda i, v, y: {
+            "id": i,
+            "minilm": v,
+            "label": y,
+            "entities": [{"span": [1, 2]}] * 2,
+            "offsets": [[0, 1], [1, 2]],
+            "text": ["so", "long"],
+        }
+    ),
+    "pandas split": {
+        "columns": ["label", "embedding"],
+        "index": IDS,
+        "data": each(lambda _, vector, label: [label, vector]),
+    },
     "datasets server": {
         "features": [{"name": "embedding", "type": {"_type": "List"}}],
         "rows": each(lambda i, v, y: {"row_idx": 0, "row": {"id": i, "embedding": v, "label": y}}),
@@ -217,6 +239,7 @@ BY_ID = {
     "nested.json": lambda path: path.write_text(
         json.dumps({"model": "m", "embeddings": by_id(lambda _, v, __: v)})
     ),
+    "pairs.json": lambda path: path.write_text(json.dumps(each(lambda i, v, _: [i, v]))),
     "a.npz": lambda path: np.savez(path, **KEYED),
     "batches-of-one.npz": lambda path: np.savez(path, **{k: v[None] for k, v in KEYED.items()}),
     "a.safetensors": lambda path: safetensors.numpy.save_file(KEYED, path),

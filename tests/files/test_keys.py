@@ -225,3 +225,16 @@ def test_numbered_keys_are_rows_where_the_labels_say_so(tmp_path):
 def test_a_key_alone_is_no_label(join):
     with pytest.raises(EmbedgaugeError, match="the labels could be any of 'file'"):
         join(VECTORS.assign(file=FILES), pd.DataFrame({"file": FILES}))
+
+
+def test_rows_out_of_their_own_order_are_pointed_out(join):
+    ours = VECTORS.assign(custom_id=[f"request-{row}" for row in SHUFFLED])
+    (note,) = join(ours, "\n".join(LABELS)).notes
+    assert note.endswith("by position, though the rows are out of order by 'custom_id'")
+
+
+def test_a_pickled_key_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "x.npz", embeddings=VECTORS, paths=np.array(FILES, object))
+    layout = ColumnSpec(labels=save(labelled(file=FILES), tmp_path / "y.csv"))
+    with pytest.raises(EmbedgaugeError, match="'paths' may be the key, but holds pickled"):
+        read_vector_file(tmp_path / "x.npz", layout)

@@ -17,6 +17,8 @@ from embedgauge.files.table import CellError, Cells
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 NON_FINITE = {"nan", "-nan", "inf", "-inf", "infinity", "-infinity"}
+# Beside a longer list, one of so few numbers is a box, a span or a key to sort by.
+SHORT_LIST = 4
 _SPARK_KEYS = {"type", "values"}
 
 # A whole vector in one cell of text, as Python, numpy, torch or a database prints it.
@@ -26,7 +28,11 @@ _OPENING = re.compile(
     rf"(?:(?:array|tensor)\()?[\[({{][\s\[]*(?:np\.\w+\({_VALUE}\)|{_VALUE}(?:[\s;|\]]|,(?!\d+\)$)))"
 )
 _DECIMAL = r"[+-]?\d+\.\d+(?:[eE][+-]?\d+)?"
-_BARE = re.compile(rf"{_DECIMAL}(?:[ ,;|]+{_DECIMAL})+")
+_ANY = r"[+-]?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?"
+# Without brackets, a few whole numbers could as well be a row's tags.
+_BARE = re.compile(
+    rf"{_DECIMAL}(?:[ ,;|]+{_DECIMAL})+|(?=.*[.-]|(?:\d+\|){{7}}){_ANY}(?:\|{_ANY})+"
+)
 _WRAPPED = re.compile(r"(?:array|tensor)\((\[.*\])(?:,[^\]]*)?\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w{1,12}\(([^()]{1,40})\)")
 _BETWEEN_PARTITIONS = re.compile(r"\][\s,]*\[")

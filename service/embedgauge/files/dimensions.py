@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from embedgauge.batch.roles import VECTORS, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, quote
-from embedgauge.files.cells import NON_FINITE, holds_vectors, is_encoded, sample_numbers
+from embedgauge.files.cells import NON_FINITE, SHORT_LIST, holds_vectors, is_encoded, sample_numbers
 from embedgauge.files.layout import find_named, find_usual, leaf, listing, only
 from embedgauge.files.table import SAMPLE_ROWS, Cells, Table
 
@@ -45,7 +45,6 @@ def find_vectors(
     }
     families = {} if table.headerless else _find_families(free, numbers)
     whole = [name for name in whole if leaf(name) not in _TOKEN_COLUMNS]
-    # Beside a longer list, a very short one is a box, a place or a key to sort by.
     whole = [name for name in whole if not _is_short(table.sample[name])] or whole
     chosen = only(VECTORS, [*whole, *families])
     if chosen is None:
@@ -84,10 +83,10 @@ def _find_usual_vectors(table: Table, free: Sequence[str], whole: list[str]) -> 
 
 def _is_short(cells: Cells) -> bool:
     if isinstance(cells, np.ndarray):
-        return cells.shape[-1] <= 4
-    return all(
-        isinstance(cell, list) and len(cell) <= 4 and list not in map(type, cell) for cell in cells
-    )
+        return cells.shape[-1] <= SHORT_LIST
+    lists = [cell for cell in cells if isinstance(cell, list) and cell]
+    innermost = [cell[0] if isinstance(cell[0], list) else cell for cell in lists]
+    return bool(lists) and max(map(len, innermost)) <= SHORT_LIST
 
 
 def _find_asked(asked: str, free: Sequence[str]) -> VectorColumns:

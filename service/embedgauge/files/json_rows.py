@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.roles import IDS, LABELS, TEXT, VECTORS
 from embedgauge.errors import InvalidInputError, TooLargeError, UndecodableError
+from embedgauge.files.cells import SHORT_LIST
 from embedgauge.files.layout import ROLE_WORDS, check_latecomers, leaf, listing, note_options
 from embedgauge.files.table import (
     MOST_COLUMNS,
@@ -29,6 +30,7 @@ _PIECE_ROWS = 1024
 _NUMBERS = (float, int)
 # The column of a row that is a bare list or string.
 _BARE: dict[type, str] = {list: "vectors", str: "text"}
+_VECTOR_WORDS = {*VECTORS.usual, *VECTORS.possible}
 _ROW_WORDS = {*IDS.usual, *LABELS.usual, *TEXT.usual}
 
 
@@ -114,14 +116,14 @@ def _open_document(document: Any) -> Table:
         raise InvalidInputError("the JSON must be a list of rows, or an object of columns")
     data, names = document.get("data"), document.get("columns")
     if isinstance(data, list) and isinstance(names, list):
-        return _open_records(_name_cells([str(name) for name in names], data))
+        return _open_records(_name_cells([*map(str, names)], data, document.get("index")))
     if _is_map(document) and not _is_vector(next(iter(document.values()))):
         return _open_records(_items(document))
     if columns := _indexed_columns(document):
         return _open_columns(columns)
     cells = _flatten(document, whole=_is_map(document))
     if place := _find_rows(cells):
-        return _open_records(_items(cells[place], in_order="schema" in document))
+        return _open_records(_with_siblings(cells[place], document))
     lists = {name: cell for name, cell in cells.items() if isinstance(cell, list)}
     if len(lists) < len(cells) and all(map(_is_vector, lists.values())):
         return _open_records([document])  # as in one of Spark's small parts
@@ -151,6 +153,10 @@ def _has_vector(value: Any) -> bool:
     )
 
 
+def _names_vectors(name: str) -> bool:
+    return not _VECTOR_WORDS.isdisjoint(name.lower().split("."))
+
+
 def _is_text(cell: Any) -> bool:
     return type(cell[0] if type(cell) is list and cell else cell) is str
 
@@ -173,7 +179,14 @@ def _is_map(value: dict[str, Any]) -> bool:
         return not named or len(value) > 8
     # A record mixes kinds of values, and a column does not.
     mixed = {list, str} <= set(map(type, records[0].values()))
-    return mixed or (all(map(str.isdecimal, value)) and not all(map(str.isdecimal, records[0])))
+    is_tall = (
+        len(value) > len(records[0]) and not named and any(map(_is_vector, records[0].values()))
+    )
+    return (
+        mixed
+        or is_tall
+        or (all(map(str.isdecimal, value)) and not all(map(str.isdecimal, records[0])))
+    )
 
 
 def _flatten(record: dict[str, Any], prefix: str = "", *, whole: bool = False) -> dict[str, Any]:
@@ -214,7 +227,7 @@ def _find_rows(cells: Mapping[str, Any]) -> str | None:
             if type(first) is dict and not _is_sparse(first):
                 if any(map(_has_vector, cell[:SAMPLE_ROWS])):
                     places.append(name)
-            elif ROLE_WORDS.intersection(name.lower().split(".")) and _has_vector(cell):
+            elif _names_vectors(name) and _has_vector(cell):
                 return None
     if len(places) > 1:
         raise InvalidInputError(
@@ -237,10 +250,23 @@ def _items(rows: Any, *, in_order: bool = False) -> list[Any]:
     return list(rows)
 
 
+def _with_siblings(rows: Any, document: dict[str, Any]) -> list[Any]:
+    """The rows, with any ids, labels or texts that lie beside them in a list or by key."""
+    items = _items(rows, in_order="schema" in document)
+    for name, cells in document.items():
+        if leaf(name) in _ROW_WORDS and cells is not rows and type(cells) is type(rows):
+            cells = [*map(cells.get, rows)] if isinstance(cells, dict) else cells
+            if len(cells) == len(items) and all(type(item) is dict for item in items):
+                items = [{name: cell} | item for cell, item in zip(cells, items, strict=True)]
+    return items
+
+
 def _records_in(value: Any) -> list[Record]:
     """The rows in one line or item: itself, or those inside it, which inherit its other cells."""
     if type(value) is list and value and type(value[0]) is dict:
         return [record for item in value for record in _records_in(item)]
+    if type(value) is list and len(value) == 2 and type(value[0]) is str and _is_vector(value[1]):
+        return [{"id": value[0], "vectors": value[1]}]
     if type(value) is not dict:
         return [{_BARE.get(type(value), "value"): value}]
     kinds = set(map(type, value.values()))
@@ -249,6 +275,11 @@ def _records_in(value: Any) -> list[Record]:
     ):
         return [value]
     cells = _flatten(value)
+    if any(
+        _is_vector(cell) and len(cell) > SHORT_LIST and leaf(name) not in _ROW_WORDS
+        for name, cell in cells.items()
+    ):
+        return [cells]  # Whatever else it holds, such as spans of its text, is no row.
     if place := _find_rows(cells):
         outer = {name: cell for name, cell in cells.items() if name != place}
         items = _items(cells[place])
@@ -259,7 +290,13 @@ def _records_in(value: Any) -> list[Record]:
 def _unzip(cells: dict[str, Any]) -> list[Record]:
     """Several vectors are several rows where each has its own id, label or text."""
     for name, matrix in cells.items():
-        if type(matrix) is list and matrix and _is_vector(matrix[0]) and leaf(name) != "features":
+        if (
+            type(matrix) is list
+            and matrix
+            and _is_vector(matrix[0])
+            and _names_vectors(name)
+            and leaf(name) != "features"
+        ):
             lists = {
                 other: cell
                 for other, cell in cells.items()
@@ -291,12 +328,16 @@ def _transpose(records: Sequence[Record], names: Iterable[str]) -> dict[str, lis
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def _name_cells(names: list[str], rows: list[Any]) -> list[dict[str, Any]]:
+def _name_cells(names: list[str], rows: list[Any], index: Any) -> list[dict[str, Any]]:
     check_distinct(names)
     for position, row in enumerate(rows):
         if not isinstance(row, list) or len(row) != len(names):
             raise InvalidInputError(f"row {position} does not have a cell for each of the columns")
-    return [dict(zip(names, row, strict=True)) for row in rows]
+    records = [dict(zip(names, row, strict=True)) for row in rows]
+    for name, keys in _index_column(index, names).items():
+        for record, key in zip(records, keys, strict=False):
+            record.setdefault(name, key)
+    return records
 
 
 def _indexed_columns(document: dict[str, Any]) -> dict[str, list[Any]] | None:
@@ -312,11 +353,15 @@ def _indexed_columns(document: dict[str, Any]) -> dict[str, list[Any]] | None:
     if len(index) == 1 and not all(map(str.isdecimal, index)):
         return None
     columns = {name: [cells[key] for key in index] for name, cells in document.items()}
-    if all(key == str(row) for row, key in enumerate(index)):
-        return columns
-    return {
-        "index" if all(map(str.isdecimal, index)) or "id" in document else "id": [*index]
-    } | columns
+    return _index_column([*index], document) | columns
+
+
+def _index_column(index: Any, names: Collection[str]) -> dict[str, list[Any]]:
+    """pandas' index as a column, unless it only counts the rows."""
+    keys = [*map(str, index)] if isinstance(index, list) else []
+    if all(key == str(row) for row, key in enumerate(keys)):
+        return {}
+    return {"index" if all(map(str.isdecimal, keys)) or "id" in names else "id": index}
 
 
 def _open_records(items: list[Any]) -> Table:

@@ -55,6 +55,12 @@ class Column:
             for number, cell in enumerate(self.cells, int(first[2]))
         )
 
+    @property
+    def is_shuffled_count(self) -> bool:
+        ordered = sorted(self.values, key=lambda value: (len(value), value))
+        is_count = len(ordered) > 2 and Column(self.name, [*ordered]).counts_rows
+        return is_count and not self.is_row_number and [*dict.fromkeys(self.cells)] != ordered
+
 
 @dataclass(frozen=True, eq=False)
 class Key:
@@ -134,6 +140,12 @@ def find_key(ours: Identities, theirs: Identities, asked: str | None) -> Key | N
     if not keys or all(key.ours.counts_rows and key.theirs.counts_rows for key in keys):
         _check_order(pairs)
     if not keys:
+        for unread, others in ((ours.unread, right), (theirs.unread, left)):
+            if unread and any(other.is_text and other.is_distinct for other in others):
+                raise InvalidInputError(
+                    f"{quote(unread[0])} may be the key, but holds pickled objects; save it with "
+                    ".astype(str), or to pair the rows by position, use --ignore-columns"
+                )
         return None
     strongest = max(key.strength for key in keys)
     best, *rivals = sorted(

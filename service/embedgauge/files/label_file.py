@@ -13,7 +13,7 @@ from embedgauge.batch.roles import LABELS, fold, is_bookkeeping
 from embedgauge.errors import InvalidInputError, TooLargeError, quote
 from embedgauge.files.dialect import split_records
 from embedgauge.files.formats import open_table
-from embedgauge.files.keys import Key, find_key
+from embedgauge.files.keys import Column, Key, find_key
 from embedgauge.files.layout import ColumnSpec, listing
 from embedgauge.files.scan import Identities, Scan, within
 from embedgauge.files.table import (
@@ -123,8 +123,11 @@ def _layout_of(
 
 def _note_pairing(key: Key | None, known: Identities, found: Identities, name: str) -> list[str]:
     if key is None:
-        unused = known.keys and found.keys
-        return [f"the labels in {name} are paired by position: no column matches"] if unused else []
+        note = f"the labels in {name} are paired by position"
+        for column in (Column(*item) for item in known.keys.items()):
+            if column.is_shuffled_count:
+                return [f"{note}, though the rows are out of order by {quote(column.name)}"]
+        return [f"{note}: no column matches"] if known.keys and found.keys else []
     notes = [f"the labels in {name} are paired on {key}"]
     if lacking := [cell for cell in key.ours.cells if cell not in key.theirs.values]:
         notes.append(f"{len(lacking):,} rows have no label there: {listing(map(str, lacking), 5)}")

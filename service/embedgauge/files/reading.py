@@ -117,9 +117,11 @@ def key_alike(
     """Both files with their shared key as their ids, and a note that says how the rows pair."""
     key = find_key(current.identities, candidate.identities, asked)
     if key is None:
-        has_keys = current.identities.keys or candidate.identities.keys
+        has_keys = any(
+            file.identities.keys or file.identities.unread for file in (current, candidate)
+        )
         notes = ["no column matches in both files, so rows are matched by position"]
-        return current, replace(candidate, notes=candidate.notes + notes * bool(has_keys))
+        return current, replace(candidate, notes=candidate.notes + notes * has_keys)
 
     def keyed(file: VectorFile, column: Column, side: str) -> VectorFile:
         if column.name == file.identities.id_column and column.is_ids and key.is_named_alike:

@@ -55,6 +55,8 @@ class Identities:
     # Kept only where the rows will be paired. The ids are among them, under `id_column`.
     keys: Mapping[str, Keys] = field(default_factory=dict)
     id_column: str | None = None
+    # Arrays that might be keys too, but are pickled.
+    unread: Sequence[str] = ()
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Identities":
         """Those rows' labels and groups, and their ids or else their positions."""
@@ -176,6 +178,7 @@ class Scan:
             read("slices", read_column),
             {name: list(map(to_key, cells[name])) for name in keyed},
             self.roles["ids"],
+            [name for name in self.free if _is_pickled(self.table.sample[name])],
         )
 
     @contextmanager
@@ -242,6 +245,10 @@ def _find_identity(role: Role, table: Table, free: Sequence[str], asked: str | N
         rivals = [name for name in nested if leaf(name) in role.usual and leaf(name) != leaf(found)]
         return only(role, [name for name in rivals if variety(name) > 1] or [found, *rivals])
     return found
+
+
+def _is_pickled(cells: Cells) -> bool:
+    return isinstance(cells, np.ndarray) and cells.shape == (0,) and cells.dtype == object
 
 
 def _is_plain(cells: Cells) -> bool:
