@@ -109,7 +109,8 @@ def main() -> int:
         "each document 64 times": plain | {"corpus": corpus[rows % 1024]},
         "one document throughout": plain | {"corpus": corpus[rows * 0]},
         "documents and queries within 1e-6 of one point": search(near),
-        "documents within 1e-6 of two points": plain | {"corpus": near + corpus[rows % 2]},
+        "documents within 1e-6 of 20 points": plain | {"corpus": near + corpus[rows % 20]},
+        "documents and queries along one line": search(corpus[:, :1] * corpus[0]),
         "two classes, each one vector": plain | labels | {"corpus": corpus[rows % 2]},
     }.items():
         table.add(f"{name} / plain", ratio(panel(fields), panel(plain), rounds=1), at_most=3)

@@ -147,7 +147,8 @@ def test_the_screen_spares_nearly_every_pair_its_exact_value(monkeypatch):
         ranker = search.Ranker(batch, "cosine", 10, torch.device("cpu"))
         for piece in search.pieces(batch, torch.device("cpu"), 1 << 20):
             ranker.visit(piece, lambda _: None)
-        assert 0 < sum(pairs) <= 20 * 12 * points
+        # About a list of 10 for each query, in each part of the corpus that is searched apart.
+        assert 0 < sum(pairs) <= 20 * 12 * (2 * points - 1)
         pairs.clear()
 
 

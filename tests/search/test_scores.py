@@ -124,6 +124,12 @@ def test_a_collapsed_corpus_scores_worst_and_says_so():
     assert not codes(score(fields))
 
 
+def test_queries_that_take_turns_are_no_collapse():
+    fields = noisy()
+    fields |= {"queries": fields["queries"][np.arange(1024) % 2], "qrels": {0: [0], 1: [1]}}
+    assert "collapsed" not in codes(score(fields))
+
+
 def test_zero_vectors_are_named():
     fields = noisy()
     fields["corpus"][[7, 9]] = 0

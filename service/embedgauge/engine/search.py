@@ -227,6 +227,8 @@ class Ranker:
         gaps += (documents.squares * scales.square())[:, None] + sample[leads].square().sum(dim=1)
         gap, nearest = gaps.div_(radii[leads].square()).min(dim=1)
         clusters = nearest.where(gap < 1, NONE).numpy(force=True)[runs.distinct]
+        # A few rows of every cluster go first, so that a query can pass over those far from it.
+        clusters[: 4 * self._values.shape[1]] = NONE - 1
         return [runs.where(clusters == cluster) for cluster in np.unique(clusters)]
 
     def _screens(self, documents: Points, distinct: Tensor) -> tuple[Screen, Screen]:

@@ -186,7 +186,7 @@ def _search_share(
     depth = min(max(score.cutoff or 0 for score in scores), batch.documents)
     # Between unit vectors, all three give one order.
     metric = "cosine" if params.normalize else params.metric
-    spaced = np.unique(np.linspace(0, batch.documents - 1, _SAMPLE).astype(np.int64))
+    drawn = _sample_of(batch.documents)
     sample, zero_rows = [], []
 
     with working_on(compute.device) as device:
@@ -200,7 +200,7 @@ def _search_share(
                 progress = compute.part(*span).progress or (lambda _: None)
                 reader.visit(piece, progress)
                 progress(1)
-            here = spaced[(spaced >= piece.start) & (spaced < piece.stop)]
+            here = drawn[(drawn >= piece.start) & (drawn < piece.stop)]
             sample.append(piece.array[here - piece.start])
             zero_rows.append(piece.start + _zero_rows(piece.array))
         return _Pass(
@@ -292,7 +292,7 @@ def _find_draws(batch: SearchBatch, compute: Compute) -> Draws:
 
 
 def _warnings(batch: SearchBatch, seen: _Pass, draws: Draws) -> dict[str, str]:
-    sample = batch.queries[:: -(-batch.rows // _SAMPLE)]
+    sample = batch.queries[_sample_of(batch.rows)]
     sides = [("documents", seen.sample)]
     # Copies of one query are no collapse.
     sides += [("queries", sample)] if draws.copies < batch.rows - 1 else []
@@ -316,6 +316,11 @@ def _warnings(batch: SearchBatch, seen: _Pass, draws: Draws) -> dict[str, str]:
             "they have no direction, and their cosine with any vector counts as 0"
         )
     return found | draws.warnings
+
+
+def _sample_of(rows: int) -> Integers:
+    """Not evenly spaced, which could fall in step with rows that repeat."""
+    return np.random.default_rng(0).choice(rows, min(rows, _SAMPLE), replace=False)
 
 
 def _is_collapsed(vectors: NDArray[np.float32]) -> bool:
