@@ -403,6 +403,7 @@ class _SearchKernel(_Kernel):
         with self.loop(self.first, self.last) as query:
             self._put("counts", query, INDEX(0))
             self._put("bars", query, self._list_bar(query))
+        # One more tile must fit, and `_decide` reads one place past the last.
         full = self.sub(self._room, INDEX(_TILE_DOCUMENTS + 1))
         crowded = self.sub(full, self.lshr(full, INDEX(2)))
         with (
@@ -416,14 +417,10 @@ class _SearchKernel(_Kernel):
                 more = self.icmp_signed(">", self._own("counts", query, INDEX), than)
                 return self.if_then(self.or_(more, at_end), likely=False)
 
-            with self.loop(
-                top, self.least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
-            ) as query:
-                self._screen(
-                    query,
-                    left,
-                    self.place(sums, self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS)), _WORD),
-                )
+            bottom = self.least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
+            with self.loop(top, bottom) as query:
+                place = self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS))
+                self._screen(query, left, self.place(sums, place, _WORD))
                 with more_wait(full):
                     self._raise_bar(query)
                     with more_wait(crowded):
