@@ -14,9 +14,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from embedgauge.batch.limits import DEFAULT_LIMITS
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.errors import TooLargeError
-from embedgauge.files.layout import USUAL_LAYOUT
+from embedgauge.files.inputs import read_inputs
+from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec
 from embedgauge.files.reading import spool_vector_file
 from tests.cli.conftest import command  # noqa: F401
 from tests.support import saved_files as saved
@@ -100,6 +101,15 @@ def test_a_small_file_that_inflates_is_refused_cheaply(tmp_path, name):
         text=True,
     )
     assert (done.returncode, message in " ".join(done.stderr.split())) == (2, True), done.stderr
+
+
+def test_long_lines_of_labels_or_texts_are_refused_early(tmp_path):
+    path = tmp_path / "a.txt.gz"
+    path.write_bytes(gzip.compress(b"a" * 10_000_000 + b"\n") * 1000)
+    with pytest.raises(TooLargeError, match="holds over"):
+        saved.read_batch(saved.save(tmp_path, "bare.npy"), ColumnSpec(labels=path))
+    with pytest.raises(TooLargeError, match="holds over"):
+        read_inputs(path, limits=Limits(max_body_bytes=1_000_000))
 
 
 def test_a_full_tmpdir_is_named(tmp_path):

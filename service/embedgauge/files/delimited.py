@@ -17,7 +17,7 @@ from embedgauge.files.dialect import Dialect, Record, find_dialect, split_record
 from embedgauge.files.table import PIECE_VALUES, SAMPLE_ROWS, Cells, Piece, Table
 from embedgauge.files.text import (
     SkippedLines,
-    filled_lines,
+    numbered_blocks,
     open_text,
     read_block,
     read_line,
@@ -68,22 +68,20 @@ def _open_word_vectors(path: Path) -> Table | None:
         return None
 
     def read(*_: object) -> Iterator[Piece]:
-        with open_text(path) as stream:
-            rows = islice(filled_lines(stream), counted, None)
-            while lines := dict(islice(rows, SAMPLE_ROWS)):
-                cells = [_split_word(line, dimensions) for line in lines.values()]
-                words, vectors = map(list, zip(*cells, strict=True))
-                yield Piece({"1": words, "vectors": vectors}, list(lines))
+        for lines in numbered_blocks(path, skip=counted):
+            cells = [_split_word(line, dimensions) for line in lines.values()]
+            words, vectors = map(list, zip(*cells, strict=True))
+            yield Piece({"1": words, "vectors": vectors}, list(lines))
 
     return Table(next(read()).columns, read, untyped=["1"], ids="1")
 
 
 def _split_word(line: str, dimensions: int) -> tuple[str, str]:
     """A word may hold spaces. One that seems to end in a number is a row that is too long."""
-    word, *numbers = line.strip(" \n").replace("\t", " ").split(" ")
-    while len(numbers) > dimensions and not NUMBER.fullmatch(numbers[0]):
-        word += f" {numbers.pop(0)}"
-    return word, " ".join(numbers)
+    fields, start = line.strip(" \n").replace("\t", " ").split(" "), 1
+    while len(fields) - start > dimensions and not NUMBER.fullmatch(fields[start]):
+        start += 1
+    return " ".join(fields[:start]), " ".join(fields[start:])
 
 
 def _read(

@@ -83,7 +83,7 @@ def _find_usual_vectors(table: Table, free: Sequence[str], whole: list[str]) -> 
 
 def _is_short(cells: Cells) -> bool:
     if isinstance(cells, np.ndarray):
-        return cells.shape[-1] <= SHORT_LIST
+        return bool(cells.shape[-1] <= SHORT_LIST)
     lists = [cell for cell in cells if isinstance(cell, list) and cell]
     innermost = [cell[0] if isinstance(cell[0], list) else cell for cell in lists]
     return bool(lists) and max(map(len, innermost)) <= SHORT_LIST

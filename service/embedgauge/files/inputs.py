@@ -17,7 +17,7 @@ from embedgauge.files.formats import open_table
 from embedgauge.files.label_file import join_labels
 from embedgauge.files.layout import USUAL_LAYOUT, ColumnSpec, find_named, find_usual, listing, only
 from embedgauge.files.scan import Identities, Scan, check_filled, to_values
-from embedgauge.files.table import CellError, Piece, Table, errors_naming
+from embedgauge.files.table import CellError, Piece, Table, check_text, errors_naming
 from embedgauge.files.text import open_lines, suffix_of
 
 
@@ -63,8 +63,10 @@ def read_inputs(
     """
     path = Path(path)
     inputs: list[Any] = []
+    characters = 0
 
     def add(piece: Piece) -> None:
+        nonlocal characters
         if columns is not None:
             inputs.extend(_rows(scan, piece, names, columns))
         elif documents:
@@ -72,6 +74,9 @@ def read_inputs(
             inputs.extend(" ".join(filter(None, part)) for part in parts)
         else:
             inputs.extend(_texts(scan, piece, names[0]))
+        if columns is None:
+            characters += sum(map(len, inputs[scan.rows :]))
+            check_text(quote(names[-1]), characters, 16 * len(inputs), limits.max_body_bytes)
         if max(len(inputs), table.lengths.get(names[0], 0)) > limits.max_vectors:
             raise TooLargeError(
                 f"a batch is limited to {limits.max_vectors:,} rows; {layout.remedy}"

@@ -21,6 +21,7 @@ from embedgauge.files.table import (
     Piece,
     Table,
     check_distinct,
+    check_text,
     errors_naming,
     table_of,
 )
@@ -178,10 +179,8 @@ def _open(
     path: Path, layout: ColumnSpec, rows: int, most: int, keys: Collection[str], limits: Limits
 ) -> Table:
     suffix, table = suffix_of(path), None
-    if suffix in (".txt", ".tsv", ".csv"):
+    if suffix in (".txt", ".tsv", ".csv") and (lines := _read_plain_lines(path, rows, most)):
         with open_text(path) as stream:
-            lines = dict(islice(filled_lines(stream), most + SAMPLE_ROWS))
-            stream.seek(0)
             total = sum(1 for _ in islice(read_lines(stream), 2 * rows + SAMPLE_ROWS))
         table = _open_plain(lines, total, suffix, layout.header_words(), rows, keys)
     table = table or open_table(path, layout, limits)
@@ -189,6 +188,22 @@ def _open(
     is_row = any(name in keys and name not in cells for name, cells in table.sample.items())
     may_be_row = table.untyped and not table.headerless and len(table.sample) > 1
     return _without_header(table) if may_be_row and is_row else table
+
+
+def _read_plain_lines(path: Path, rows: int, most: int) -> dict[int, str] | None:
+    """The lines by their numbers, or None as soon as they prove to be an ordinary table."""
+    lines: dict[int, str] = {}
+    characters, is_csv = 0, suffix_of(path) == ".csv"
+    with open_text(path) as stream:
+        for number, line in islice(filled_lines(stream), most + SAMPLE_ROWS):
+            if is_csv and "," in line and '"' not in line:
+                return None
+            if not is_csv and "\t" in line and len(lines) > rows:
+                return None
+            lines[number] = line
+            characters += len(line)
+            check_text("the file", characters, 8 * len(lines))
+    return lines
 
 
 def _without_header(table: Table) -> Table:

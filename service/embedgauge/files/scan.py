@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch.labels import Label, Labels, as_text, read_column, read_groups, read_labels
-from embedgauge.batch.limits import MIB
 from embedgauge.batch.roles import IDS, LABELS, Role, fold
-from embedgauge.errors import InvalidInputError, TooLargeError, quote
+from embedgauge.errors import InvalidInputError, quote
 from embedgauge.files.cells import holds_vectors, is_measure, sample_numbers
 from embedgauge.files.layout import (
     GROUPS,
@@ -27,7 +26,7 @@ from embedgauge.files.layout import (
     match_name,
     only,
 )
-from embedgauge.files.table import CellError, Cells, Piece, Table
+from embedgauge.files.table import CellError, Cells, Piece, Table, check_text
 
 # A column by which rows might be paired: each cell's text, or None where it is empty.
 Keys = list[str | None]
@@ -42,8 +41,6 @@ _BOOLEAN_STYLES = ({"True", "False"}, {"true", "false"}, {"TRUE", "FALSE"})
 _BLANK = ("", "\\N")
 _MOST_KEYS = 32
 _LONGEST_KEY = 200
-# Of one column. Rows that share a long text are small in a file, but not in a request.
-_MOST_TEXT, _TEXT_A_ROW = 128 * MIB, 256
 
 
 @dataclass(frozen=True)
@@ -152,11 +149,8 @@ class Scan:
             if any(self.roles[role] == name for role in ("ids", "groups", "slices")):
                 check_filled(cells, untyped=name in self.table.untyped)
         if not isinstance(piece.columns[name], np.ndarray) or isinstance(cells[0], str | bytes):
-            text[name] += sum(len(cell) for cell in cells if type(cell) in (str, bytes, list))
-        if text[name] > _MOST_TEXT + _TEXT_A_ROW * self.rows:
-            raise TooLargeError(
-                f"{quote(name)} holds over {_MOST_TEXT:,} characters; use shorter names or numbers"
-            )
+            text[name] += sum(map(len, map(str, cells)))
+        check_text(quote(name), text[name], self.rows)
         return cells
 
     def _identify(self, gathered: dict[str, list[Any]], keyed: list[str]) -> Identities:

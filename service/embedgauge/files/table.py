@@ -8,10 +8,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import MIB
 from embedgauge.errors import (
     EmbedgaugeError,
     InvalidInputError,
     NotFoundError,
+    TooLargeError,
     UndecodableError,
     quote,
 )
@@ -86,6 +88,12 @@ class CellError(Exception):
         self, row: int, complaint: str, kind: type[EmbedgaugeError] = InvalidInputError
     ) -> None:
         self.row, self.complaint, self.kind = row, complaint, kind
+
+
+def check_text(what: str, characters: int, rows: int, most: int = 128 * MIB) -> None:
+    """Rows that repeat a long text are small in a file, but not in memory or in a request."""
+    if characters > most + 256 * rows:
+        raise TooLargeError(f"{what} holds over {most:,} characters; use shorter or fewer texts")
 
 
 def check_distinct(names: Sequence[str]) -> None:

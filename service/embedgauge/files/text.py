@@ -79,13 +79,26 @@ def filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
+def numbered_blocks(path: Path, skip: int = 0) -> Iterator[dict[int, str]]:
+    """The lines that are not blank by their numbers, a few at a time."""
+    with open_text(path) as stream:
+        lines: dict[int, str] = {}
+        characters = 0
+        for number, line in islice(filled_lines(stream), skip, None):
+            lines[number] = line
+            characters += len(line)
+            if len(lines) == SAMPLE_ROWS or characters > BLOCK_CHARACTERS:
+                yield lines
+                lines, characters = {}, 0
+    if lines:
+        yield lines
+
+
 def open_lines(path: Path, name: str) -> Table:
     """A table of one column, with a row for each line that is not blank."""
 
     def read(*_: object) -> Iterator[Piece]:
-        with open_text(path) as stream:
-            rows = filled_lines(stream)
-            while lines := dict(islice(rows, SAMPLE_ROWS)):
-                yield Piece({name: [line.strip() for line in lines.values()]}, list(lines))
+        for lines in numbered_blocks(path):
+            yield Piece({name: [line.strip() for line in lines.values()]}, list(lines))
 
     return Table(next(read(), Piece({})).columns, read, untyped=[name])
