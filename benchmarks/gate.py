@@ -50,12 +50,12 @@ def floor(wanted: float, trials: int) -> float:
     return round(wanted - 3 * (wanted * (1 - wanted) / trials) ** 0.5, 4)
 
 
-def simulate(trials: int) -> int:
+def simulate(trials: int, scores: list[str]) -> int:
     print(f"Of {trials} intervals: % that cover (were anchors independent), width over the ideal")
-    print(f"{'':<28}" + "".join(f"{name[:14]:>16}" for name in SCORES))
+    print(f"{'':<28}" + "".join(f"{name[:14]:>16}" for name in scores))
     cells = []
     for case in CASES:
-        row = list(coverage(case, trials).values())
+        row = list(coverage(case, trials, tuple(scores)).values())
         shown = (f"{100 * c.gate:.0f} ({100 * c.naive:.0f}) {c.width:.2f}" for c in row)
         print(f"{' '.join(map(str, filter(None, case))):<28}", end="")
         print("".join(f"{cell:>16}" for cell in shown), flush=True)
@@ -215,10 +215,11 @@ if __name__ == "__main__":
     parser.add_argument("--search", action="store_true")
     parser.add_argument("--cost", action="store_true")
     parser.add_argument("--trials", type=int)
+    parser.add_argument("--scores", nargs="+", default=SCORES)
     arguments = parser.parse_args()
     if files := arguments.files:
         gate = partial(gate_searches, qrels=arguments.qrels) if arguments.qrels else gate_files
         sys.exit(gate(files[0], files[1:]))
     if arguments.search:
         sys.exit(simulate_search(arguments.trials or 2000))
-    sys.exit(cost() if arguments.cost else simulate(arguments.trials or 100))
+    sys.exit(cost() if arguments.cost else simulate(arguments.trials or 100, arguments.scores))
