@@ -24,7 +24,7 @@ from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
 from embedgauge.wire.reply import BatchShape, Notice, Problem
 from embedgauge.wire.result import ScoreResult, ScoreValue
-from embedgauge.wire.series import SeriesInfo, SeriesList
+from embedgauge.wire.series import SeriesInfo, SeriesList, Traffic
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo, Drift, Evidence, FallenClass, FarRow, Verdict
 
@@ -65,6 +65,7 @@ __all__ = [
     "ScoreValue",
     "SeriesInfo",
     "SeriesList",
+    "Traffic",
     "Verdict",
     "WorseClass",
     "WorseRow",

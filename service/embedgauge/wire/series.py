@@ -12,6 +12,17 @@ SeriesState = Literal[
 ]
 
 
+class Traffic(Reply):
+    """What became of a series' live rows, since it began."""
+
+    observed: int = Field(0, description="Rows accepted by POST /observations")
+    labelled: int = Field(0, description="Of those, the rows that have met their label")
+    waiting: int = Field(0, description="Rows that are stored now, for a window or for a label")
+    dropped: int = Field(
+        0, description="Rows left out of a window, for lack of room or time, or as it failed"
+    )
+
+
 class SeriesInfo(Reply):
     encoder: str
     version: str
@@ -25,9 +36,10 @@ class SeriesInfo(Reply):
     drifted: bool | None
     moved: bool | None
     has_baseline: bool = Field(description="Or, for a probe, a reference run")
-    last_scored: float
+    last_scored: float | None = Field(description="Null until its first window, for live traffic")
     batches: int
     rows: int = Field(description="In the last batch")
+    traffic: Traffic | None = Field(None, description="Null unless it has had observations")
 
 
 class SeriesList(Reply):
