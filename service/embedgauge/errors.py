@@ -93,6 +93,16 @@ class WorkerLostError(EmbedgaugeError):
     code, status, title = "worker_lost", 503, "The worker was lost"
 
 
+class JobLostError(EmbedgaugeError):
+    code, status, title = "job_lost", 503, "The job's upload was lost with its server"
+
+
+class JobCancelledError(EmbedgaugeError):
+    """Raised by the client alone."""
+
+    code, status, title = "cancelled", 409, "The job was cancelled"
+
+
 class ShuttingDownError(EmbedgaugeError):
     code, status, title = "shutting_down", 503, "The service is shutting down"
 

@@ -1,5 +1,6 @@
 """The test's end of saboteur/sitecustomize.py."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ class Faults:
     @property
     def environment(self):
         saboteur = Path(__file__).with_name("saboteur")
-        return {"PYTHONPATH": str(saboteur), "FAULTS_FOLDER": str(self.folder)}
+        path = os.pathsep.join(filter(None, [str(saboteur), os.environ.get("PYTHONPATH")]))
+        return {"PYTHONPATH": path, "FAULTS_FOLDER": str(self.folder)}
 
     def switch(self, name, on):
-        """`cannot-start` or `hold-shares`."""
+        """`cannot-start`, `hold-shares`, or before the workers start `guests`."""
         if on:
             (self.folder / name).touch()
         else:

@@ -79,13 +79,13 @@ class Server:
 
 
 @contextmanager
-def serve(folder, *flags, env=None, wait_for="/readyz", tls=None):
+def serve(folder, *flags, env=None, wait_for="/readyz", tls=None, port=None):
     """Serves from `folder`/state with one CPU worker, unless `flags` or `env` say otherwise.
 
     `tls` is the client's SSL context, for a server that is given a certificate.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    port = free_port()
+    port = port or free_port()
     defaults = {
         "EMBEDGAUGE_PORT": str(port),
         "EMBEDGAUGE_STATE": str(folder / "state"),

@@ -147,7 +147,7 @@ class _Remote(Backend):
     def _run(self, job: Job, advance: Advance) -> Outcome:
         from embedgauge.client.calls import submit
 
-        return Outcome(self.client.send(submit(job)), job.options)
+        return Outcome(self.client.send(submit(job), advance), job.options)
 
     def model_columns(self) -> list[str] | None:
         offered = self.client.models()
@@ -197,11 +197,14 @@ def open_backend(arguments: argparse.Namespace, *, admin: bool = False) -> Itera
             yield _Local(settings, model, store, getattr(arguments, "device", None) or "auto")
         return
 
-    from embedgauge.client import Client
-
     for name in given_flags(arguments, (*flags, "device")):
         raise InvalidOptionError(f"{flag_of(name)} cannot go with --url: the service has its own")
+    with connect(arguments.url, admin=admin) as client:
+        yield _Remote(settings.job_limits(), model, client)
+
+
+def connect(url: str, *, admin: bool = False) -> "Client":
+    from embedgauge.client import Client
+
     tokens = [os.environ.get(name) for name in ("EMBEDGAUGE_TOKEN", "EMBEDGAUGE_ADMIN_TOKEN")]
-    token = next(filter(None, reversed(tokens) if admin else tokens), None)
-    with Client(arguments.url, token=token) as client:
-        yield _Remote(settings.limits, model, client)
+    return Client(url, token=next(filter(None, reversed(tokens) if admin else tokens), None))

@@ -9,9 +9,9 @@ from pydantic.fields import FieldInfo
 
 from embedgauge.errors import InvalidOptionError
 from embedgauge.files.layout import ColumnSpec
-from embedgauge.wire.options import Options
+from embedgauge.wire.options import Options, OptionSet
 
-AnyOptions = TypeVar("AnyOptions", bound=Options)
+AnyOptions = TypeVar("AnyOptions", bound=OptionSet)
 
 _METAVARS = {
     "scores": "LIST",
@@ -38,7 +38,7 @@ def flag_of(name: str) -> str:
 
 
 def add_option_flags(
-    parser: argparse.ArgumentParser, kind: type[Options], shown: Collection[str] | None = None
+    parser: argparse.ArgumentParser, kind: type[OptionSet], shown: Collection[str] | None = None
 ) -> None:
     """Every option is accepted, as by the routes. `shown` lists those that --help mentions."""
     group = parser.add_argument_group("options of the service")

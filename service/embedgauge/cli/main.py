@@ -20,6 +20,7 @@ COMMANDS = {
     "score": "Score embeddings or a search, and judge them against a baseline",
     "compare": "Gate a candidate encoder against the current one",
     "baseline": "Set, list, move or delete the baselines that verdicts need",
+    "runs": "List, show or cancel the runs that a service remembers",
     "embed": "Run an ONNX model over a file of inputs, and save the vectors",
     "demo": "Watch a broken encoder being caught, on generated data",
     "state": "Copy a state folder into PostgreSQL, or back",

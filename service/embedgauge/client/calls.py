@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Generic, NoReturn, TypeVar, Unpack
 
 import numpy as np
 
 from embedgauge.api import Baseline
-from embedgauge.batch.limits import Limits
-from embedgauge.errors import NonFiniteError
+from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.errors import NonFiniteError, NotFoundError, quote
 from embedgauge.jobs.data import read_batch, read_candidate
 from embedgauge.jobs.job import (
     BaselineArguments,
@@ -24,8 +25,10 @@ from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.encode import Body, fields_body, query_of, vectors_body
 from embedgauge.wire.models import ModelList
 from embedgauge.wire.probes import ProbeInfo, ProbeList
-from embedgauge.wire.reply import Notice, Reply, with_notices
+from embedgauge.wire.reply import BatchShape, Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.runs import Run, RunList, RunStatus, State
+from embedgauge.wire.series import SeriesInfo, SeriesList
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
 
@@ -33,6 +36,9 @@ T = TypeVar("T")
 
 # The service applies its own, which its operator may have raised.
 _NO_LIMITS = Limits(max_body_bytes=sys.maxsize, max_vectors=sys.maxsize, max_dimensions=sys.maxsize)
+# Past either, an evaluation is sent as a long job. Both are half of what a request may hold.
+_LONG_VECTORS = DEFAULT_LIMITS.max_vectors // 2
+_LONG_BYTES = DEFAULT_LIMITS.max_body_bytes // 2
 _ROUTES = {
     "score": ("POST", "score"),
     "compare": ("POST", "compare"),
@@ -50,6 +56,9 @@ class Call(Generic[T]):
     body: Body | None = None
     # For a health check: the answer, at once, when the service is not there or not ready.
     when_down: T | None = None
+    # Whether it is sent as a long job, and whether a run that it gets is followed to its end.
+    is_long: bool = False
+    follows: bool = False
 
 
 def score(
@@ -61,11 +70,14 @@ def score(
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
+    wait: bool = True,
     **options: Unpack[ScoreArguments],
 ) -> Call[ScoreResult]:
     """Scores `vectors`, `queries` against a `corpus`, or `inputs` through a service's model."""
     given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
-    return submit(job_of("score", options, vectors=vectors, model=model, inputs=inputs, **given))
+    return submit(
+        job_of("score", options, vectors=vectors, model=model, inputs=inputs, **given), wait=wait
+    )
 
 
 def set_baseline(
@@ -77,11 +89,14 @@ def set_baseline(
     ids: Any = None,
     model: str | None = None,
     inputs: Any = None,
+    wait: bool = True,
     **options: Unpack[BaselineArguments],
 ) -> Call[BaselineInfo]:
     """Makes a batch, given as for `score`, the baseline of its encoder and dataset."""
     given = {"embeddings": embeddings, "features": features, "labels": labels, "ids": ids}
-    return submit(job_of("baseline", options, vectors=vectors, model=model, inputs=inputs, **given))
+    return submit(
+        job_of("baseline", options, vectors=vectors, model=model, inputs=inputs, **given), wait=wait
+    )
 
 
 def import_baseline(
@@ -117,12 +132,57 @@ def compare(
     ids: Any = None,
     candidate_ids: Any = None,
     candidate_labels: Any = None,
+    wait: bool = True,
     **options: Unpack[CompareArguments],
 ) -> Call[Comparison]:
     """Gates a candidate encoder's vectors against the current one's, for the same rows."""
     ours = {"current": current, "labels": labels, "ids": ids}
     theirs = {"candidate_labels": candidate_labels, "candidate_ids": candidate_ids}
-    return submit(job_of("compare", options, candidate=candidate, **ours, **theirs))
+    return submit(job_of("compare", options, candidate=candidate, **ours, **theirs), wait=wait)
+
+
+def runs(
+    *,
+    encoder: str | None = None,
+    version: str | None = None,
+    dataset: str | None = None,
+    status: RunStatus | None = None,
+    state: State | None = None,
+    since: float | str | datetime | None = None,
+    limit: int | None = None,
+    cursor: str | None = None,
+) -> Call[RunList]:
+    """A page of `runs`, newest first. Give its `next` as `cursor` for the page after it."""
+    since = since.timestamp() if isinstance(since, datetime) else since
+    query = _given(encoder=encoder, version=version, dataset=dataset, status=status, state=state)
+    query |= _given(since=since, limit=limit, cursor=cursor)
+    return Call("GET", "runs", RunList.model_validate_json, query)
+
+
+def run(id: str, *, wait: bool = False) -> Call[Run]:
+    """One run with its `result` or `problem`; with `wait`, once it has ended."""
+    return Call("GET", run_path(id), Run.model_validate_json, follows=wait)
+
+
+def cancel_run(id: str) -> Call[Run]:
+    """Cancels a run that has not ended. One that has is returned as it is."""
+    return Call("POST", f"{run_path(id)}/cancel", Run.model_validate_json)
+
+
+def delete_run(id: str) -> Call[None]:
+    """Removes a run that has ended, and cancels one that has not. Takes the admin token."""
+    return Call("DELETE", run_path(id), _nothing)
+
+
+def run_path(id: str) -> str:
+    if not (isinstance(id, str) and id.isascii() and id.isalnum()):
+        raise NotFoundError(f"{quote(id)} is not the id of a run")
+    return f"runs/{id}"
+
+
+def series() -> Call[list[SeriesInfo]]:
+    """Each series with its state and since when, the gravest first."""
+    return Call("GET", "series", lambda data: SeriesList.model_validate_json(data).series)
 
 
 def models() -> Call[ModelList]:
@@ -164,11 +224,11 @@ def ready() -> Call[bool]:
     return Call("GET", "readyz", _is_ok, when_down=False)
 
 
-def submit(job: Job) -> Call[Any]:
+def submit(job: Job, *, wait: bool = True) -> Call[Any]:
     """Any of the evaluations. Its data is checked here first, so that a fault costs no upload."""
     assert not isinstance(job.data, Upload)
     try:
-        body, noticed = _body_of(job, job.data)
+        body, noticed, vectors = _body_of(job, job.data)
     except NonFiniteError as error:
         if job.operation == "compare":
             raise
@@ -178,9 +238,15 @@ def submit(job: Job) -> Call[Any]:
         reply = OPERATIONS[job.operation].reply.model_validate_json(content)
         said = {notice.code for notice in dict(reply)["warnings"]}
         unsaid = [Notice(code=code, message=noticed[code]) for code in noticed if code not in said]
-        return with_notices(reply, unsaid)
+        # A long job's run holds an explanation of bad news, whether or not that was asked for.
+        unasked = isinstance(reply, ScoreResult) and not job.options.explain
+        return with_notices(reply, unsaid, **({"explanation": None} if unasked else {}))
 
-    return Call(*_ROUTES[job.operation], read, query_of(job.options), body)
+    route, query = _ROUTES[job.operation], query_of(job.options)
+    if not wait:
+        return Call(*route, Run.model_validate_json, query, body, is_long=True)
+    is_long = vectors > _LONG_VECTORS or body.size > _LONG_BYTES
+    return Call(*route, read, query, body, is_long=is_long, follows=is_long)
 
 
 def refuse(error: NonFiniteError, encoder: str) -> Call[NoReturn]:
@@ -192,24 +258,25 @@ def refuse(error: NonFiniteError, encoder: str) -> Call[NoReturn]:
     return Call("POST", "refusals", read, {"encoder": encoder, "code": error.code})
 
 
-def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str]]:
-    """With the warnings of reading, since the service sees only the decoded vectors."""
+def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str], int]:
+    """With the warnings of reading, which the service cannot see, and the count of its vectors."""
     if "file" in data:
-        return Body(FILE_TYPE, data["file"]), {}
+        return Body(FILE_TYPE, data["file"]), {}, 0
     batch = read_batch(data, job.options, _NO_LIMITS, _leave_to_the_service)
+    vectors = batch.rows * BatchShape.of(batch).partitions
     if data.get("model") is not None:
-        return fields_body(data, job.options.ignore_labels), {}
+        return fields_body(data, job.options.ignore_labels), {}, vectors
     if job.operation != "compare":
-        return vectors_body(batch), batch.warnings
-    return vectors_body(batch, read_candidate(data, batch, job.options, _NO_LIMITS)), {}
+        return vectors_body(batch), batch.warnings, vectors
+    return vectors_body(batch, read_candidate(data, batch, job.options, _NO_LIMITS)), {}, vectors
 
 
 def _leave_to_the_service(model: Any, inputs: dict[str, list[Any]]) -> dict[str, Any]:
     return {name: np.zeros((len(rows), 1, 1), np.float32) for name, rows in inputs.items()}
 
 
-def _given(**values: str | None) -> dict[str, str]:
-    return {name: value for name, value in values.items() if value is not None}
+def _given(**values: object) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _nothing(data: bytes) -> None:

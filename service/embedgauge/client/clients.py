@@ -6,18 +6,23 @@ import os
 import ssl
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import httpx2
 
 from embedgauge.client import calls
 from embedgauge.client.calls import Call
-from embedgauge.client.exchange import Answer, Exchange
+from embedgauge.client.exchange import Answer, Exchange, Progress
 from embedgauge.errors import InvalidOptionError
+from embedgauge.wire.runs import Run
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Result_co = TypeVar("_Result_co", covariant=True)
+_Awaited = Coroutine[Any, Any, T]
+_Run_co = TypeVar("_Run_co", covariant=True)
 
 DEFAULT_URL = "http://localhost:8000"
 # A little past the service's default deadline, so that its own answer arrives first.
@@ -36,7 +41,7 @@ def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate["Client", 
 
 def _awaitable(
     describe: Callable[P, Call[T]],
-) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+) -> Callable[Concatenate["AsyncClient", P], _Awaited[T]]:
     @wraps(describe)
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # Checking and packing a large batch would stall the caller's event loop.
@@ -44,6 +49,27 @@ def _awaitable(
 
     _sign_as_method(method)
     return method
+
+
+class _Evaluation(Protocol[P, _Result_co, _Run_co]):
+    """Tells type checkers that `wait=False` gives the run in place of the result."""
+
+    @overload
+    def __call__(self, *args: Any, wait: Literal[False], **kwargs: Any) -> _Run_co: ...
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> _Result_co: ...
+
+
+def _evaluating(describe: Callable[P, Call[T]]) -> _Evaluation[P, T, Run]:
+    method: Any = _blocking(describe)
+    return cast("_Evaluation[P, T, Run]", method)
+
+
+def _evaluating_awaitably(
+    describe: Callable[P, Call[T]],
+) -> _Evaluation[P, _Awaited[T], _Awaited[Run]]:
+    method: Any = _awaitable(describe)
+    return cast("_Evaluation[P, _Awaited[T], _Awaited[Run]]", method)
 
 
 def _sign_as_method(method: Any) -> None:
@@ -75,13 +101,18 @@ class Client:
         self._http = httpx2.Client(**_connection(url, token, timeout), verify=verify)
         self._retries = retries
 
-    score = _blocking(calls.score)
-    compare = _blocking(calls.compare)
-    set_baseline = _blocking(calls.set_baseline)
+    score = _evaluating(calls.score)
+    compare = _evaluating(calls.compare)
+    set_baseline = _evaluating(calls.set_baseline)
     baselines = _blocking(calls.baselines)
     import_baseline = _blocking(calls.import_baseline)
     export_baseline = _blocking(calls.export_baseline)
     delete_baseline = _blocking(calls.delete_baseline)
+    runs = _blocking(calls.runs)
+    run = _blocking(calls.run)
+    cancel_run = _blocking(calls.cancel_run)
+    delete_run = _blocking(calls.delete_run)
+    series = _blocking(calls.series)
     models = _blocking(calls.models)
     probes = _blocking(calls.probes)
     reset_probe = _blocking(calls.reset_probe)
@@ -99,17 +130,23 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def send(self, call: Call[T]) -> T:
+    def send(self, call: Call[T], progress: Progress | None = None) -> T:
         """Makes any call that `embedgauge.client.calls` describes."""
-        exchange = Exchange(call, self._http, self._retries)
-        while True:
-            try:
-                answer: Answer = self._http.send(exchange.request)
-            except httpx2.RequestError as error:
-                answer = error
-            if (pause := exchange.pause_after(answer)) is None:
-                return exchange.result(answer)
-            time.sleep(pause)
+        exchange = Exchange(call, self._http, self._retries, progress)
+        try:
+            while True:
+                try:
+                    answer: Answer = self._http.send(exchange.request())
+                except httpx2.RequestError as error:
+                    answer = error
+                if (pause := exchange.pause_after(answer)) is None:
+                    return exchange.result(answer)
+                time.sleep(pause)
+        except KeyboardInterrupt:
+            if farewell := exchange.farewell():
+                with suppress(httpx2.RequestError):
+                    self._http.send(farewell)
+            raise
 
 
 class AsyncClient:
@@ -127,13 +164,18 @@ class AsyncClient:
         self._http = httpx2.AsyncClient(**_connection(url, token, timeout), verify=verify)
         self._retries = retries
 
-    score = _awaitable(calls.score)
-    compare = _awaitable(calls.compare)
-    set_baseline = _awaitable(calls.set_baseline)
+    score = _evaluating_awaitably(calls.score)
+    compare = _evaluating_awaitably(calls.compare)
+    set_baseline = _evaluating_awaitably(calls.set_baseline)
     baselines = _awaitable(calls.baselines)
     import_baseline = _awaitable(calls.import_baseline)
     export_baseline = _awaitable(calls.export_baseline)
     delete_baseline = _awaitable(calls.delete_baseline)
+    runs = _awaitable(calls.runs)
+    run = _awaitable(calls.run)
+    cancel_run = _awaitable(calls.cancel_run)
+    delete_run = _awaitable(calls.delete_run)
+    series = _awaitable(calls.series)
     models = _awaitable(calls.models)
     probes = _awaitable(calls.probes)
     reset_probe = _awaitable(calls.reset_probe)
@@ -151,17 +193,23 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def send(self, call: Call[T]) -> T:
+    async def send(self, call: Call[T], progress: Progress | None = None) -> T:
         """Makes any call that `embedgauge.client.calls` describes."""
-        exchange = Exchange(call, self._http, self._retries)
-        while True:
-            try:
-                answer: Answer = await self._http.send(exchange.request)
-            except httpx2.RequestError as error:
-                answer = error
-            if (pause := exchange.pause_after(answer)) is None:
-                return exchange.result(answer)
-            await asyncio.sleep(pause)
+        exchange = Exchange(call, self._http, self._retries, progress)
+        try:
+            while True:
+                try:
+                    answer: Answer = await self._http.send(exchange.request())
+                except httpx2.RequestError as error:
+                    answer = error
+                if (pause := exchange.pause_after(answer)) is None:
+                    return exchange.result(answer)
+                await asyncio.sleep(pause)
+        except asyncio.CancelledError:
+            if farewell := exchange.farewell():
+                with suppress(httpx2.RequestError):
+                    await self._http.send(farewell)
+            raise
 
 
 def _connection(url: str, token: str | None, timeout: float) -> dict[str, Any]:

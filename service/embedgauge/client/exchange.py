@@ -1,53 +1,99 @@
-"""One call's attempts: what to send, when to try again, and what the last reply means."""
+"""One call's requests: what to send next, after how long, and what the last reply means."""
 
+import asyncio
 import random
+import time
 import uuid
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import httpx2
 from pydantic import ValidationError
 
-from embedgauge.client.calls import Call
+from embedgauge.client.calls import Call, run_path
 from embedgauge.errors import (
     DeadlineError,
     EmbedgaugeError,
+    JobCancelledError,
+    JobLostError,
     UnreachableError,
-    kinds_by_code,
 )
+from embedgauge.wire.encode import Body
 from embedgauge.wire.reply import Problem, retry_after
+from embedgauge.wire.runs import RESPOND_ASYNC, Run
 
 T = TypeVar("T")
 Answer = httpx2.Response | httpx2.RequestError
+# Told the finished part of a long job, from 0 to 1.
+Progress = Callable[[float], None]
 
 # 502 is a proxy's word for a failed connection.
 _TRANSIENT = {429, 502, 503}
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
 _LONGEST_RETRY_AFTER = 300.0
+_POLL_SECONDS = (0.05, 1.0)
+_UPLOAD_SHARE = 0.1
+_GOODBYE_SECONDS = 2
 
 
 class Exchange(Generic[T]):
-    def __init__(self, call: Call[T], http: httpx2.Client | httpx2.AsyncClient, retries: int):
+    """A long job is followed to its end. Its service may be away for the client's timeout."""
+
+    def __init__(
+        self,
+        call: Call[T],
+        http: httpx2.Client | httpx2.AsyncClient,
+        retries: int,
+        progress: Progress | None = None,
+    ) -> None:
+        self._call, self._http = call, http
+        self._progress = progress or (lambda _: None)
+        self._service = http.base_url.copy_with(userinfo=b"")
+        self._retries = retries if call.when_down is None else 0
+        self._retried = self._resent = self._polls = 0
+        self._reply_lost = False
         # One key for every attempt, by which the service counts the batch once.
-        headers = {"Idempotency-Key": str(uuid.uuid4())} if call.method == "POST" else {}
+        self._key = str(uuid.uuid4())
+        self._run: Run | None = None
+        # Of a long job. None while nothing shows that the address is even right.
+        self._heard_at: float | None = None
+
+    def request(self) -> httpx2.Request:
+        call = self._call
+        if self._run:
+            return self._http.build_request("GET", run_path(self._run.id))
+        headers = {"Idempotency-Key": self._key} if call.method == "POST" or call.is_long else {}
         if call.body:
             headers["Content-Type"] = call.body.media_type
-        self.request = http.build_request(
+        if call.is_long:
+            headers["Prefer"] = RESPOND_ASYNC
+        return self._http.build_request(
             call.method,
             call.path,
             params=call.query or None,
             headers=headers,
-            content=call.body.content if call.body else None,
+            content=self._content(call.body) if call.body else None,
         )
-        self._call = call
-        self._service = http.base_url.copy_with(userinfo=b"")
-        self._retries = retries if call.when_down is None else 0
-        self._retried = 0
-        self._reply_lost = False
+
+    def farewell(self) -> httpx2.Request | None:
+        """For a caller who stops waiting: the job that this call began is then dropped too."""
+        if self._run is None or not self._call.is_long:
+            return None
+        path = f"{run_path(self._run.id)}/cancel"
+        return self._http.build_request("POST", path, timeout=_GOODBYE_SECONDS)
 
     def pause_after(self, answer: Answer) -> float | None:
-        """Seconds to wait before sending the request again; None where `answer` is final."""
-        if self._retried >= self._retries or not _is_transient(answer):
+        """Seconds to wait before the next request; None where `answer` is final."""
+        if run := self._run_to_follow(answer):
+            return self._follow(run)
+        if not self._is_transient(answer):
+            return None
+        if self._call.is_long and not isinstance(
+            answer, httpx2.ConnectError | httpx2.ConnectTimeout
+        ):
+            self._heard_at = self._heard_at or time.monotonic()
+        if self._retried >= self._retries and not self._is_patient():
             return None
         asked = (
             retry_after(answer.headers.get("Retry-After", ""))
@@ -64,16 +110,20 @@ class Exchange(Generic[T]):
 
     def result(self, answer: Answer) -> T:
         call = self._call
-        if call.when_down is not None and (isinstance(answer, Exception) or _is_transient(answer)):
+        if call.when_down is not None and (
+            isinstance(answer, Exception) or self._is_transient(answer)
+        ):
             return call.when_down
         if isinstance(answer, Exception):
             raise self._failure(answer) from answer
+        if self._run and self._run.ended and call.is_long:
+            return call.read(_result_of(self._run))
         # A deletion whose reply was lost finds nothing left when it is sent again.
         deleted = self._reply_lost and call.method == "DELETE" and answer.status_code == 404
         try:
             if answer.is_success or deleted:
                 return call.read(answer.content)
-            error = _error_of(Problem.model_validate_json(answer.content))
+            error = Problem.model_validate_json(answer.content).as_error()
         except (ValidationError, UnicodeDecodeError):
             raise UnreachableError(
                 f"{self._service} answered {answer.status_code} {answer.reason_phrase}, and not "
@@ -81,21 +131,70 @@ class Exchange(Generic[T]):
             ) from None
         raise error
 
+    def _run_to_follow(self, answer: Answer) -> Run | None:
+        """None also for the plain reply of an earlier release, which has no long jobs."""
+        if self._call.follows and isinstance(answer, httpx2.Response) and answer.is_success:
+            try:
+                return Run.model_validate_json(answer.content)
+            except ValidationError:
+                self._run = None
+        return None
+
+    def _follow(self, run: Run) -> float | None:
+        self._run, self._heard_at, self._retried = run, time.monotonic(), 0
+        self._progress(_UPLOAD_SHARE + (1 - _UPLOAD_SHARE) * run.progress)
+        is_lost = run.problem and run.problem.code == JobLostError.code
+        if is_lost and self._call.is_long and self._resent < self._retries:
+            self._run, self._key, self._resent = None, str(uuid.uuid4()), self._resent + 1
+            return 0
+        self._polls += 1
+        return None if run.ended else min(_POLL_SECONDS[0] * self._polls, _POLL_SECONDS[1])
+
+    def _is_patient(self) -> bool:
+        if not self._retries or self._heard_at is None:
+            return False
+        return time.monotonic() - self._heard_at < (self._http.timeout.read or 0)
+
+    def _is_transient(self, answer: Answer) -> bool:
+        if isinstance(answer, httpx2.Response):
+            return answer.status_code in _TRANSIENT
+        # After a read timeout the service is probably still at work on the batch.
+        is_late = isinstance(answer, httpx2.ReadTimeout)
+        return isinstance(answer, httpx2.TransportError) and not is_late
+
+    def _content(self, body: Body) -> Any:
+        if isinstance(body.content, bytes):
+            return body.content
+        pieces = self._counted(body)
+        return pieces if isinstance(self._http, httpx2.Client) else _off_the_loop(pieces)
+
+    def _counted(self, body: Body) -> Iterator[Any]:
+        sent, size = 0, body.size
+        for piece in filter(None, body.content):
+            yield piece
+            sent += len(piece)  # type: ignore[arg-type]
+            self._progress(_UPLOAD_SHARE * min(sent / size, 1))
+
     def _failure(self, error: httpx2.RequestError) -> EmbedgaugeError:
+        goes_on = f"; the job may go on as the run {self._run.id}" if self._run else ""
         if isinstance(error, httpx2.ReadTimeout):
-            return DeadlineError(f"{self._service} did not answer within the client's timeout")
+            return DeadlineError(
+                f"{self._service} did not answer within the client's timeout{goes_on}"
+            )
         return UnreachableError(
             f"cannot reach {self._service} ({str(error) or type(error).__name__}); "
-            "check the address, and that `embedgauge serve` runs there"
+            f"check the address, and that `embedgauge serve` runs there{goes_on}"
         )
 
 
-def _is_transient(answer: Answer) -> bool:
-    if isinstance(answer, httpx2.Response):
-        return answer.status_code in _TRANSIENT
-    # After a read timeout the service is probably still at work on the batch.
-    return isinstance(answer, httpx2.TransportError) and not isinstance(answer, httpx2.ReadTimeout)
+async def _off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while piece := await asyncio.to_thread(next, pieces, None):
+        yield piece
 
 
-def _error_of(problem: Problem) -> EmbedgaugeError:
-    return kinds_by_code().get(problem.code, EmbedgaugeError)(problem.detail)
+def _result_of(run: Run) -> bytes:
+    if run.problem:
+        raise run.problem.as_error()
+    if run.result is None:
+        raise JobCancelledError(f"the run {run.id} was cancelled")
+    return run.result.model_dump_json().encode()

@@ -36,16 +36,15 @@ class BaselineCache:
         self._held: dict[str, tuple[Baseline, int]] = {}
 
     def find(self, encoder: str, dataset: str) -> Baseline | None:
-        if (found := self._fetch(encoder, dataset, frozenset(self._held))) is None:
+        held = dict(self._held)  # A job on another thread may be at it too.
+        if (found := self._fetch(encoder, dataset, frozenset(held))) is None:
             return None
         digest, payload = found
-        entry = self._held.pop(digest, None)
+        entry = held.pop(digest, None)
         if entry is None:
             assert payload is not None
             entry = Baseline.decode(payload), len(payload)
-            while (
-                self._held and sum(size for _, size in [entry, *self._held.values()]) > self._room
-            ):
-                del self._held[next(iter(self._held))]
-        self._held[digest] = entry
+            while held and sum(size for _, size in [entry, *held.values()]) > self._room:
+                del held[next(iter(held))]
+        self._held = held | {digest: entry}
         return entry[0]

@@ -1,7 +1,11 @@
 """A job's fields as checked batches. The client checks with this too, so it imports no torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -9,22 +13,67 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch, choose_vectors, make_batch
 from embedgauge.batch.limits import Limits
-from embedgauge.batch.search import SearchBatch, make_search_batch
-from embedgauge.errors import InvalidInputError
-from embedgauge.jobs.job import AnyBatch, Fields
+from embedgauge.batch.search import SearchBatch, StreamedCorpus, make_search_batch
+from embedgauge.batch.vectors import Chunked
+from embedgauge.errors import EmbedgaugeError, InvalidInputError
+from embedgauge.jobs.job import AnyBatch, Fields, Upload
+from embedgauge.wire.body import STREAMED_BYTES, open_body
 from embedgauge.wire.encode import input_rows
-from embedgauge.wire.fields import SEARCH_FIELDS
-from embedgauge.wire.options import Options
+from embedgauge.wire.fields import PARQUET_TYPE, SEARCH_FIELDS
+from embedgauge.wire.options import CompareOptions, Options
 
 # Runs a model over the inputs of some fields, and gives each field's vectors.
 Embed = Callable[[Any, dict[str, list[Any]]], dict[str, NDArray[np.float32]]]
 
+_PIECE_VALUES = 1 << 24
 _SOURCES = ("embeddings", "features", "inputs", "queries")
 # What Python's functions call vectors of either shape.
 _POSITIONAL = ("vectors", "current")
 _COLUMNS = ("labels", "ids", "groups")
 _CANDIDATE_ROWS = ("candidate", "candidate_labels", "candidate_ids")
 _CANDIDATE_SEARCH = ("candidate_queries", "candidate_corpus")
+
+
+@contextmanager
+def open_upload(upload: Upload, options: Options, limits: Limits) -> Iterator[list[Fields]]:
+    """The body's fields, in a list to take them from: the block must be able to let go of them."""
+    with ExitStack() as stack:
+        content: Any = upload.take()
+        if upload.media_type == PARQUET_TYPE:
+            if not isinstance(content, Path):
+                path = Path(
+                    stack.enter_context(TemporaryDirectory(prefix="embedgauge-")), "_.parquet"
+                )
+                path.write_bytes(content)
+                content = path
+            content = [_read_parquet(content, options, limits)]
+        else:
+            if isinstance(content, Path):
+                content = stack.enter_context(content.open("rb"))
+            content = [open_body(upload.media_type, content, limits, gzipped=upload.gzipped)]
+        yield content
+
+
+def _read_parquet(path: Path, options: Options, limits: Limits) -> Fields:
+    """Columns go by the names of the fields, or by any that is usual in a file."""
+    from embedgauge.files.layout import ColumnSpec
+    from embedgauge.files.reading import read_vector_file
+
+    paired = isinstance(options, CompareOptions)
+    layout = ColumnSpec(
+        ignore_labels=options.ignore_labels, vector_encoding=options.vector_encoding
+    )
+    try:
+        ours = replace(layout, ignore_columns=("candidate",) * paired)
+        file = read_vector_file(path, ours, limits)
+        notes = {"columns": "; ".join(file.notes)} if file.notes else {}
+        fields = {"embeddings": replace(file, warnings=file.warnings | notes).take()}
+        if paired:
+            theirs = read_vector_file(path, replace(layout, vector_column="candidate"), limits)
+            fields["candidate"] = Batch(theirs.vectors())
+    except EmbedgaugeError as error:
+        raise type(error)(error.detail.replace(str(path), "the Parquet body")) from None
+    return fields
 
 
 def read_batch(data: Fields, options: Options, limits: Limits, embed: Embed) -> AnyBatch:
@@ -55,6 +104,7 @@ def read_candidate(data: Fields, current: AnyBatch, options: Options, limits: Li
             return checked
         _refuse(data, _CANDIDATE_ROWS, "a search batch", "; give candidate_queries or _corpus")
         queries, corpus = map(data.get, _CANDIDATE_SEARCH)
+        corpus = _streamed(corpus, options)
         if queries is None and corpus is None:
             raise InvalidInputError("give candidate_queries, candidate_corpus or both")
         return current.with_vectors(
@@ -88,7 +138,8 @@ def _read_search(
     data: Fields, queries: Any, model: Any, options: Options, limits: Limits, embed: Embed
 ) -> SearchBatch:
     fields = {name: data.get(name) for name in SEARCH_FIELDS if name != "queries"}
-    fields["queries"], texts = queries, {}
+    fields |= {"queries": queries, "corpus": _streamed(fields["corpus"], options)}
+    texts = {}
     if model is not None and fields["corpus"] is not None:
         texts = {name: input_rows(fields[name]) for name in ("queries", "corpus")}
         fields |= {name: _stand_in(name, inputs) for name, inputs in texts.items()}
@@ -105,6 +156,15 @@ def _read_search(
     if made["queries"].shape[1] > 1:
         raise InvalidInputError("a search needs one vector a row, and this model makes partitions")
     return replace(batch, queries=made["queries"][:, 0], corpus=made["corpus"][:, 0])
+
+
+def _streamed(corpus: Any, options: Options) -> Any:
+    if not isinstance(corpus, Chunked) or options.vector_encoding != "float32":
+        return corpus
+    rows, dimensions = corpus.shape
+    if 4 * rows * dimensions <= STREAMED_BYTES:
+        return corpus
+    return StreamedCorpus(rows, dimensions, partial(corpus.read, _PIECE_VALUES // dimensions))
 
 
 def _stand_in(name: str, inputs: list[Any]) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any, Literal, TypedDict
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
+from embedgauge.batch.limits import MIB, Limits
 from embedgauge.batch.search import SearchBatch
 from embedgauge.wire.options import BaselineKeywords, CompareKeywords, Options, ScoreKeywords
 from embedgauge.wire.reply import Reply
@@ -25,16 +27,32 @@ Fields = Mapping[str, Any]
 FetchBaseline = Callable[[str, str, frozenset[str]], tuple[str, bytes | None] | None]
 
 
-@dataclass(frozen=True, eq=False)
+# No larger upload is tried as a small job, beside a long one.
+_SMALL_BYTES = 32 * MIB
+
+
+@dataclass(eq=False)
 class Upload:
     """A request's body. Decoding it is a worker's work, not the event loop's."""
 
     media_type: str
-    content: bytes | bytearray
+    # A long job's is a file in the spool.
+    content: bytes | bytearray | Path
     gzipped: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
+
+    def take(self) -> bytes | bytearray | Path:
+        """The content, which this then lets go of, so that it need not outlive its decoding."""
+        content, self.content = self.content, b""
+        return content
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The content travels beside the pickle, which would otherwise copy it whole."""
+        if isinstance(self.content, Path):
+            return Upload, (self.media_type, self.content, self.gzipped)
         return _receive_upload, (self.media_type, PickleBuffer(self.content), self.gzipped)
 
 
@@ -52,6 +70,18 @@ class Job:
     options: Options
     # When to add an explanation and a report's record, whatever the options say.
     diagnose: Literal["bad news", "always"] | None = None
+    # In place of the worker's own.
+    limits: Limits | None = None
+
+    @property
+    def spooled(self) -> Path | None:
+        content = self.data.content if isinstance(self.data, Upload) else None
+        return content if isinstance(content, Path) else None
+
+    @property
+    def is_small(self) -> bool:
+        """As far as can be told without decoding it. Probes and windows bound their own jobs."""
+        return not isinstance(self.data, Upload) or self.data.size <= _SMALL_BYTES
 
     def is_diagnosed(self, reply: Reply) -> bool:
         return self.diagnose == "always" or (self.diagnose is not None and is_bad_news(reply))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,10 @@ from embedgauge.batch.search import SearchBatch
 from embedgauge.encoders.manifest import Role
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.data import read_batch, read_candidate
+from embedgauge.jobs.data import open_upload, read_batch, read_candidate
 from embedgauge.jobs.job import AnyBatch, Fields, Job, Outcome, Upload
 from embedgauge.verdict.baseline import read_baseline_file
-from embedgauge.wire.body import check_body_size, open_body, read_options
+from embedgauge.wire.body import check_body_size, read_options
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS, Field
 from embedgauge.wire.models import Provenance, truncation_notices
@@ -54,8 +54,14 @@ class _Work:
     def notices(self) -> list[Notice]:
         return truncation_notices(self.truncated, self.inputs)
 
-    def batch(self) -> AnyBatch:
-        return read_batch(self.data, self.options, self.context.limits, self.embed)
+    def read(self, *, paired: bool = False) -> list[AnyBatch]:
+        """The batch, and its candidate. The upload is not kept beside them."""
+        options, limits = self.options, self.context.limits
+        batches = [read_batch(self.data, options, limits, self.embed)]
+        if paired:
+            batches.append(read_candidate(self.data, batches[0], options, limits))
+        self.data = {"encoder": options.encoder}
+        return batches
 
     def embed(self, model: Any, fields: dict[str, list[Any]]) -> dict[str, NDArray[np.float32]]:
         context, vectors, total = self.context, {}, sum(map(len, fields.values()))
@@ -76,7 +82,7 @@ class _Work:
 
 
 def _score(work: _Work) -> Outcome:
-    batch, options, diagnose = work.batch(), work.options, work.job.diagnose
+    (batch,), options, diagnose = work.read(), work.options, work.job.diagnose
     # A search's explanation costs next to nothing, where that of labelled rows takes more sweeping.
     if diagnose == "always" or (diagnose and isinstance(batch, SearchBatch)):
         options = options.model_copy(update={"explain": True})
@@ -102,8 +108,7 @@ def _score(work: _Work) -> Outcome:
 
 def _compare(work: _Work) -> Outcome:
     options, limits, compute = work.options, work.context.limits, work.context.compute
-    current: Any = work.batch()
-    candidate: Any = read_candidate(work.data, current, options, limits)
+    current, candidate = cast(list[Any], work.read(paired=True))
     if isinstance(current, SearchBatch):
         from embedgauge.gate.search import compare_search
 
@@ -119,7 +124,7 @@ def _compare(work: _Work) -> Outcome:
 
 
 def _set_baseline(work: _Work) -> Outcome:
-    batch = work.batch()
+    (batch,) = work.read()
     if isinstance(batch, SearchBatch):
         from embedgauge.verdict.search import build_search_baseline
 
@@ -190,11 +195,12 @@ def run_job(job: Job, context: JobContext) -> Outcome:
         if not isinstance(job.data, Upload):
             work.data = job.data
         elif not operation.fields:
-            work.data = {"file": bytes(job.data.content)}
+            work.data = {"file": bytes(cast(bytes, job.data.take()))}
         else:
-            media_type, content = job.data.media_type, job.data.content
-            work.data = open_body(media_type, content, context.limits, gzipped=job.data.gzipped)
-            work.options = read_options(job.options, work.data, operation.fields)
+            with open_upload(job.data, job.options, context.limits) as opened:
+                work.data = opened.pop()
+                work.options = read_options(job.options, work.data, operation.fields)
+                return operation.run(work)
         return operation.run(work)
     except EmbedgaugeError as error:
         error.encoder = _encoder_of(work)

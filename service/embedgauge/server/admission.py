@@ -1,10 +1,11 @@
 """What lets a batch in: a place in the queue, then its headers, and only then its body."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import Headers
@@ -24,8 +25,11 @@ from embedgauge.errors import (
 )
 from embedgauge.jobs.job import Job, Upload
 from embedgauge.jobs.operations import OPERATIONS
+from embedgauge.runs.long_jobs import LongJobs
 from embedgauge.server.settings import Settings
+from embedgauge.wire.fields import PARQUET_TYPE
 from embedgauge.wire.options import Options
+from embedgauge.wire.runs import RESPOND_ASYNC
 
 
 @dataclass(eq=False)
@@ -50,11 +54,11 @@ class Queue:
         return len(self._places)
 
     @asynccontextmanager
-    async def admit(self, size: int) -> AsyncIterator[Place]:
+    async def admit(self, size: int, *, timed: bool = True) -> AsyncIterator[Place]:
         """Holds a place for the block, and cancels the block at the deadline."""
         if self.draining:
             raise _shutting_down()
-        due = asyncio.get_running_loop().time() + self._deadline
+        due = asyncio.get_running_loop().time() + self._deadline if timed else None
         place = Place(asyncio.timeout_at(due))
         if self.jobs >= self.max_jobs:
             raise QueueFullError(f"{self.jobs:,} batches are in the queue; try again shortly")
@@ -123,25 +127,42 @@ def read_query(scope: Scope) -> dict[str, str]:
 
 @asynccontextmanager
 async def admit(
-    name: str, scope: Scope, receive: Receive, queue: Queue, settings: Settings
+    name: str, scope: Scope, receive: Receive, queue: Queue, long_jobs: LongJobs, settings: Settings
 ) -> AsyncIterator[None]:
-    """Hands the block a `Job` as `request.state.job`, and cancels the block at the deadline."""
+    """Hands the block a `Job` as `request.state.job`, and cancels the block at the deadline.
+
+    A long job's body is spooled, and has no deadline.
+    """
     operation, query, headers = OPERATIONS[name], read_query(scope), Headers(scope=scope)
     try:
         options = operation.options.parse({}, query)
         scope["state"]["facts"] |= {name: query[name] for name in options.series if name in query}
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         size, gzipped = int(headers.get("content-length", 0)), _is_gzipped(headers)
-        check_size = partial(operation.check_size, media_type, limits=settings.limits)
+        if gzipped and media_type == PARQUET_TYPE:
+            raise UnsupportedMediaTypeError("Parquet compresses itself; send it without gzip")
+        is_long = bool(operation.fields) and _prefers_async(headers)
+        limits = settings.job_limits(media_type, gzipped) if is_long else settings.limits
+        check_size = partial(operation.check_size, media_type, limits=limits)
         check_size(size)
-        async with queue.admit(size) as place:
-
-            def make_room(size: int) -> None:
-                check_size(size)
-                queue.grow(place, size)
-
-            upload = Upload(media_type, await _read_body(receive, make_room, settings), gzipped)
-            scope["state"]["job"] = Job(name, upload, options)
+        async with AsyncExitStack() as stack:
+            place = await stack.enter_async_context(
+                queue.admit(0 if is_long else size, timed=not is_long)
+            )
+            chunks = await stack.enter_async_context(
+                aclosing(_chunks(receive, check_size, settings))
+            )
+            content: bytearray | Path
+            if is_long:
+                content = await stack.enter_async_context(
+                    long_jobs.receive(media_type, size, chunks)
+                )
+            else:
+                content = bytearray()
+                async for chunk in chunks:
+                    queue.grow(place, len(content) + len(chunk))
+                    content += chunk
+            scope["state"]["job"] = Job(name, Upload(media_type, content, gzipped), options)
             yield
     except EmbedgaugeError as error:
         if error.encoder is None and "encoder" in query:
@@ -153,30 +174,37 @@ async def admit(
         scope["state"].pop("job", None)
 
 
-async def _read_body(
-    receive: Receive, make_room: Callable[[int], None], settings: Settings
-) -> bytearray:
-    """Each chunk earns the time that the slowest rate would take, up to the timeout."""
+async def _chunks(
+    receive: Receive, check_size: Callable[[int], None], settings: Settings
+) -> AsyncGenerator[bytes]:
+    """Each chunk earns the time that the slowest rate would take, up to the timeout.
+
+    Only the waits for the client count against it, and not those for the disk.
+    """
     patience, rate = settings.upload_timeout, settings.min_upload_rate
     now = asyncio.get_running_loop().time
-    body, due, more = bytearray(), now() + patience, True
-    try:
-        async with asyncio.timeout_at(due) as timeout:
-            while more:
+    size, credit, more = 0, patience, True
+    while more:
+        due = now() + credit
+        try:
+            async with asyncio.timeout_at(due):
                 message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientLeftError
-                chunk, more = message.get("body", b""), message.get("more_body", False)
-                make_room(len(body) + len(chunk))
-                body += chunk
-                due = min(due + len(chunk) / rate, now() + patience)
-                timeout.reschedule(due)
-    except TimeoutError:
-        raise UploadTimeoutError(
-            f"the upload stalled, or fell below {rate:,} bytes a second, "
-            f"after {len(body):,} bytes; send it again"
-        ) from None
-    return body
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the upload stalled, or fell below {rate:,} bytes a second, "
+                f"after {size:,} bytes; send it again"
+            ) from None
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        check_size(size := size + len(chunk))
+        credit = min(due - now() + len(chunk) / rate, patience)
+        yield chunk
+
+
+def _prefers_async(headers: Headers) -> bool:
+    preferences = ",".join(headers.getlist("prefer")).lower().split(",")
+    return any(each.partition(";")[0].strip() == RESPOND_ASYNC for each in preferences)
 
 
 def _is_gzipped(headers: Headers) -> bool:

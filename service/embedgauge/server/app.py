@@ -98,7 +98,9 @@ class _Front:
         if route.operation is None:
             await self.app(scope, receive, send)
             return
-        async with admit(route.operation, scope, receive, state.queue, state.settings):
+        async with admit(
+            route.operation, scope, receive, state.queue, state.long_jobs, state.settings
+        ):
             await self.app(scope, receive, send)
 
     def _account(

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from embedgauge import __version__
 from embedgauge.exporter.collector import Point, families
+from embedgauge.runs.long_jobs import LongJobs
 from embedgauge.server.admission import Queue
 from embedgauge.workers.pool import Pool
 from embedgauge.workers.slot import WorkerStatus
@@ -25,6 +26,9 @@ _HELP = {
     "queue_max_jobs": "The limit on those batches",
     "queue_bytes": "Bytes of the batches uploading, waiting or running",
     "queue_max_bytes": "The limit on those bytes",
+    "long_jobs": "Long jobs that this replica holds, queued or running",
+    "spool_bytes": "Bytes of their uploads on disk",
+    "spool_max_bytes": "The limit on those bytes",
     "waiting_jobs": "Jobs that wait for a worker",
     "workers": "Workers by device and state",
     "ready_workers": "Workers that are warm, whether idle or busy",
@@ -35,7 +39,7 @@ _HELP = {
 
 
 class ServiceMetrics(Collector):
-    def __init__(self, queue: Queue, pool: Pool) -> None:
+    def __init__(self, queue: Queue, pool: Pool, long_jobs: LongJobs) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self._requests = Counter(
@@ -51,7 +55,7 @@ class ServiceMetrics(Collector):
             buckets=_SECONDS,
             registry=self.registry,
         )
-        self._queue, self._pool = queue, pool
+        self._queue, self._pool, self._long_jobs = queue, pool, long_jobs
         self._sampled: Iterable[Metric] = ()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -73,6 +77,9 @@ class ServiceMetrics(Collector):
         yield "queue_max_jobs", {}, queue.max_jobs
         yield "queue_bytes", {}, queue.bytes
         yield "queue_max_bytes", {}, queue.max_bytes
+        yield "long_jobs", {}, self._long_jobs.count
+        yield "spool_bytes", {}, self._long_jobs.spool.bytes
+        yield "spool_max_bytes", {}, self._long_jobs.spool.max_bytes
         yield "waiting_jobs", {}, pool.waiting_jobs
         yield "ready_workers", {}, sum(worker.ready for worker in pool.workers)
         yield "worker_restarts_total", {}, pool.restarts

@@ -10,10 +10,11 @@ from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS, Operation
 from embedgauge.server.examples import EXAMPLES
 from embedgauge.server.problems import problems
 from embedgauge.server.router import Route
-from embedgauge.wire.fields import JSON_TYPE, json_schema
+from embedgauge.wire.fields import JSON_TYPE, PARQUET_TYPE, json_schema
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import OptionSet
 from embedgauge.wire.reply import Problem
+from embedgauge.wire.runs import RESPOND_ASYNC, Run
 
 Schema = dict[str, Any]
 
@@ -73,6 +74,17 @@ _IDEMPOTENCY_KEY = {
     "description": "New for each batch and the same on its retries, so that it is counted once",
     "schema": {"type": "string"},
 }
+_PREFER = {
+    "name": "Prefer",
+    "in": "header",
+    "description": f"`{RESPOND_ASYNC}` makes it a long job, which is answered with 202 and its run",
+    "schema": {"type": "string"},
+}
+_ACCEPTED = {
+    "model": Run,
+    "description": "A long job. It outlives a restart; follow it at its `Location`",
+    "headers": {"Location": {"schema": {"type": "string"}}},
+}
 
 
 def declaration(route: Route) -> dict[str, Any]:
@@ -84,7 +96,8 @@ def declaration(route: Route) -> dict[str, Any]:
     declared: dict[str, Any] = {"responses": problems(*raised)}
     extra: Schema = {"parameters": _query_parameters(query)} if query else {}
     if route.operation in _BODIES:
-        extra["parameters"].append(_IDEMPOTENCY_KEY)
+        extra["parameters"] += [_IDEMPOTENCY_KEY, _PREFER]
+        declared["responses"][202] = _ACCEPTED
     if route.operation and operation:
         declared["response_model"] = operation.reply
         extra["requestBody"] = _request_body(route.operation)
@@ -110,10 +123,12 @@ def _request_body(operation: str) -> Schema:
     return {
         "required": True,
         "description": "JSON, or what `numpy.savez` writes, with arrays named as the JSON's fields "
-        "and never pickled. Give `embeddings`, `features`, `inputs`, or `queries` and `corpus`.",
+        "and never pickled, or Parquet with such columns. Give `embeddings`, `features`, `inputs`, "
+        "or `queries` and `corpus`.",
         "content": {
             JSON_TYPE: {"schema": _reference(_BODIES[operation]), "examples": examples},
             NPZ_TYPE: _BINARY,
+            PARQUET_TYPE: _BINARY,
         },
     }
 

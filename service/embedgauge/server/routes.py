@@ -9,7 +9,13 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
-from embedgauge.errors import ConfigError, NotFoundError, NoWorkerError, StorageError
+from embedgauge.errors import (
+    ConfigError,
+    ForbiddenError,
+    NotFoundError,
+    NoWorkerError,
+    StorageError,
+)
 from embedgauge.jobs.job import Outcome
 from embedgauge.jobs.operations import FILE_TYPE
 from embedgauge.server.admission import ClientLeftError
@@ -20,7 +26,7 @@ from embedgauge.wire.models import ModelList
 from embedgauge.wire.options import Name, OptionSet
 from embedgauge.wire.probes import ProbeList
 from embedgauge.wire.reply import Reply
-from embedgauge.wire.runs import Run, RunList, RunQuery, status_of
+from embedgauge.wire.runs import RESPOND_ASYNC, Run, RunList, RunQuery, status_of
 from embedgauge.wire.series import SeriesList
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
@@ -82,6 +88,31 @@ async def get_run(id: str, service: Service) -> Run:
     return await asyncio.to_thread(service.runs.get, id)
 
 
+@route("DELETE", "/runs/{id}", "admin", **_DELETION)
+async def delete_run(id: str, request: Request, service: Service) -> None:
+    """Cancels a run that has not ended, and removes one that has."""
+    run = await asyncio.to_thread(service.runs.get, id)
+    request.state.facts["run_id"] = id
+    if run.ended:
+        await asyncio.to_thread(service.runs.remove, id)
+    else:
+        await service.long_jobs.cancel(id)
+
+
+@route("POST", "/runs/{id}/cancel", "scorer", errors=[ForbiddenError, NotFoundError, StorageError])
+async def cancel_run(id: str, request: Request, service: Service) -> Run:
+    """Cancels a run that has not ended, and leaves any other as it is.
+
+    It takes the token that could have started it: for a baseline, the admin token.
+    """
+    run = await asyncio.to_thread(service.runs.get, id)
+    request.state.facts["run_id"] = id
+    if run.kind == "baseline":
+        service.tokens.check(request.headers.get("authorization", ""), "admin")
+    await service.long_jobs.cancel(id)
+    return await asyncio.to_thread(service.runs.get, id)
+
+
 @route("GET", "/series", "scorer", errors=[StorageError])
 async def list_series(service: Service) -> SeriesList:
     """Each series with its state and since when, the gravest first."""
@@ -97,6 +128,8 @@ async def count_refusal(request: Request, service: Service) -> None:
 @route("PUT", "/baselines", "admin", operation="baseline")
 async def set_baseline(request: Request, service: Service) -> Response:
     """Makes a batch the baseline of its encoder and dataset, for every version."""
+    if request.state.job.spooled:
+        return await _accept(request, service)
     return await _keep_baseline(await _run_job(request, service), service)
 
 
@@ -205,7 +238,16 @@ def _json(reply: Reply) -> Response:
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
+async def _accept(request: Request, service: AppState) -> Response:
+    run = await service.long_jobs.accept(request.state.job, request.headers.get("idempotency-key"))
+    request.state.facts["run_id"] = run.id
+    headers = {"Location": f"/runs/{run.id}", "Preference-Applied": RESPOND_ASYNC}
+    return Response(run.model_dump_json(), 202, headers, "application/json")
+
+
 async def _evaluate(request: Request, service: AppState) -> Response:
+    if request.state.job.spooled:
+        return await _accept(request, service)
     outcome = await _run_job(request, service)
     reply = await service.runs.record(outcome, request.headers.get("idempotency-key"))
     request.state.facts |= {"verdict": status_of(reply), "run_id": reply.run_id}

@@ -50,7 +50,11 @@ def is_exposed(address: str, tokens: Tokens) -> bool:
 async def _run(state: AppState, server: DrainingServer, listener: socket.socket) -> None:
     try:
         await state.pool.start()
-        async with _running(state.runs.keep_pruned()), state.probes.running():
+        async with (
+            _running(state.runs.keep_pruned()),
+            _running(state.long_jobs.keep_tending()),
+            state.probes.running(),
+        ):
             await server.serve([listener])
     finally:
         await state.pool.close()

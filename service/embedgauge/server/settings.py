@@ -1,7 +1,7 @@
 """Every setting of the service: one table for flags, environment variables and the docs."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,6 +10,8 @@ from pydantic import Field
 from embedgauge.batch.limits import DEFAULT_LIMITS, MIB, Limits
 from embedgauge.errors import InvalidOptionError
 from embedgauge.verdict.sensitivity import DEFAULT_SENSITIVITY, Sensitivity
+from embedgauge.wire.fields import JSON_TYPE
+from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import OptionSet
 
 Count = Annotated[int, Field(ge=1)]
@@ -142,6 +144,13 @@ class Settings(OptionSet):
     @property
     def limits(self) -> Limits:
         return Limits(**{field.name: getattr(self, field.name) for field in fields(Limits)})
+
+    def job_limits(self, media_type: str = NPZ_TYPE, gzipped: bool = False) -> Limits:
+        """Of a long job. JSON and gzip are read into memory whole, so they may be no larger."""
+        limits = replace(self.limits, max_vectors=max(self.max_vectors, self.max_job_vectors))
+        if gzipped or media_type == JSON_TYPE:
+            return limits
+        return replace(limits, max_body_bytes=max(self.max_body_bytes, self.max_spool_bytes))
 
     @property
     def sensitivity(self) -> Sensitivity:

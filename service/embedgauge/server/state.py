@@ -1,18 +1,21 @@
 """The long-lived parts of a service, built from its settings."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.exporter.collector import MonitorCollector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.probes.service import Probes
 from embedgauge.runs.history import Runs
+from embedgauge.runs.long_jobs import LongJobs, Spool
 from embedgauge.server.access import Tokens
 from embedgauge.server.admission import Queue
 from embedgauge.server.metrics import ServiceMetrics
 from embedgauge.server.settings import Settings
-from embedgauge.storage.store import Store
+from embedgauge.storage.store import Store, default_folder
 from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.pool import Pool, create_pool
 
@@ -27,6 +30,7 @@ class AppState:
     queue: Queue
     pool: Pool
     runs: Runs
+    long_jobs: LongJobs
     probes: Probes
     metrics: ServiceMetrics
 
@@ -39,6 +43,8 @@ def build_state(settings: Settings, store: Store, environment: Mapping[str, str]
     queue = Queue(settings.max_queue_jobs, settings.max_queue_bytes, settings.deadline)
     pool = create_pool(_pool_config(settings), store.fetch_baseline)
     runs = Runs(store, pool, monitor, ttl=settings.run_ttl, max_bytes=settings.max_run_bytes)
+    spool = Spool(_spool_folder(settings, store), settings.max_spool_bytes)
+    long_jobs = LongJobs(store, pool, monitor, runs, spool, settings.job_limits)
     probes = Probes(
         settings.probes,
         runs=runs,
@@ -47,10 +53,20 @@ def build_state(settings: Settings, store: Store, environment: Mapping[str, str]
         limits=settings.limits,
         deadline=settings.deadline,
     )
-    metrics = ServiceMetrics(queue, pool)
+    metrics = ServiceMetrics(queue, pool, long_jobs)
     metrics.registry.register(MonitorCollector(monitor, settings.address))
     metrics.registry.register(probes)
-    return AppState(settings, tokens, store, models, monitor, queue, pool, runs, probes, metrics)
+    return AppState(
+        settings, tokens, store, models, monitor, queue, pool, runs, long_jobs, probes, metrics
+    )
+
+
+def _spool_folder(settings: Settings, store: Store) -> Path:
+    """One for each state, since a server removes the uploads that its state does not know."""
+    if store.folder and not settings.spool:
+        return store.folder / "spool"
+    shared = (settings.spool or default_folder() / "spool").expanduser().absolute()
+    return shared / hashlib.sha256(store.name.encode()).hexdigest()[:12]
 
 
 def _pool_config(settings: Settings) -> PoolConfig:

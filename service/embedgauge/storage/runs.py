@@ -72,8 +72,8 @@ JOBS = sa.Table(
     sa.Column("tries", sa.Integer, nullable=False),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("options", sa.Text, nullable=False),
-    # The upload: the name of its folder in the holder's spool, and how it was sent.
-    sa.Column("folder", sa.Text, nullable=False),
+    # The upload: the name of its file in the holder's spool, and how it was sent.
+    sa.Column("file", sa.Text, nullable=False),
     sa.Column("media_type", sa.Text, nullable=False),
     sa.Column("gzipped", sa.Boolean, nullable=False),
 )
@@ -86,6 +86,9 @@ _IS_THIS = RUNS.c.id == sa.bindparam("run")
 _LAST_AND_SAME = sa.select(
     sa.select(sa.func.max(RUNS.c.position)).scalar_subquery(),
     sa.select(RUNS.c.position).where(_IS_THIS).scalar_subquery(),
+)
+_JOBS_IN_ORDER = sa.select(JOBS).order_by(
+    sa.select(RUNS.c.position).where(RUNS.c.id == JOBS.c.id).scalar_subquery()
 )
 _HAS_ENDED = RUNS.c.state.not_in(UNFINISHED)
 
@@ -138,16 +141,27 @@ def size_of(columns: Row) -> int:
     )
 
 
-def change(connection: sa.Connection, run_id: str, columns: Row) -> bool:
-    """False, and no change, where the run has ended or is gone."""
+def change(connection: sa.Connection, run_id: str, columns: Row) -> None:
+    """Unless the run has ended."""
     unfinished = RUNS.update().where(RUNS.c.id == run_id, ~_HAS_ENDED)
-    return bool(connection.execute(unfinished.values(**columns)).rowcount)
+    connection.execute(unfinished.values(**columns))
 
 
-def end(connection: sa.Connection, run_id: str, columns: Row) -> bool:
+def end(connection: sa.Connection, run_id: str, columns: Row) -> None:
     """Ends a long job, unless it has ended before."""
     delete(connection, JOBS, id=run_id)
-    return change(connection, run_id, {**columns, "size": size_of(columns)})
+    change(connection, run_id, {**columns, "size": size_of(columns)})
+
+
+def jobs(connection: sa.Connection) -> Sequence[Any]:
+    """Those that have not ended, oldest first."""
+    return connection.execute(_JOBS_IN_ORDER).all()
+
+
+def change_job(connection: sa.Connection, run_id: str, held_by: str, **columns: object) -> bool:
+    """False, and no change, where the job has ended or is another replica's."""
+    held = JOBS.update().where(JOBS.c.id == run_id, JOBS.c.holder == held_by)
+    return bool(connection.execute(held.values({"holder": held_by} | columns)).rowcount)
 
 
 def find(connection: sa.Connection, run_id: str) -> Run | None:
@@ -217,7 +231,7 @@ def _position(seconds: float) -> int:
     return round(min(max(seconds, 0), 1e12) * 1e6)
 
 
-def _fields(row: sa.Row[Any]) -> dict[str, Any]:
+def _fields(row: Any) -> dict[str, Any]:
     problem = row.problem and Problem.model_validate_json(row.problem)
     return row._asdict() | {"created": row.position / 1e6, "problem": problem}
 
@@ -226,7 +240,7 @@ def _result(kind: str, stored: bytes) -> Result:
     return _RESULTS[kind].model_validate_json(zlib.decompress(stored))
 
 
-def _point(row: sa.Row[Any]) -> RunPoint:
+def _point(row: Any) -> RunPoint:
     result = _result(row.kind, row.result)
     assert isinstance(result, ScoreResult)
     verdict = result.verdict

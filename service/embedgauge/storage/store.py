@@ -19,6 +19,8 @@ from embedgauge.errors import NotFoundError, StorageError, TooLargeError, quote
 from embedgauge.wire.verdict import BaselineInfo
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from embedgauge.storage.database import Database, Row
     from embedgauge.storage.replicas import Replica
 
@@ -111,14 +113,17 @@ class Store:
         with lock, self, self.replica.living():
             yield self
 
-    def put_baseline(self, info: BaselineInfo, payload: bytes) -> None:
-        """Adds or replaces the baseline of `info`'s encoder and dataset."""
+    def put_baseline(
+        self, info: BaselineInfo, payload: bytes, within: "Connection | None" = None
+    ) -> None:
+        """Adds or replaces the baseline of `info`'s encoder and dataset, `within` a transaction."""
         _check_size("baseline", payload, MAX_BASELINE_BYTES)
         text = info.model_dump_json()
         digest = hashlib.sha256(text.encode())
         digest.update(payload)
         row = {"encoder": info.encoder, "dataset": info.dataset, "info": text}
-        self._put_payload("baselines", row | {"digest": digest.hexdigest()}, payload, MAX_BASELINES)
+        row["digest"] = digest.hexdigest()
+        self._put_payload("baselines", row, payload, MAX_BASELINES, within=within)
 
     def baseline_digest(self, encoder: str, dataset: str) -> str | None:
         """A hash of the baseline and of when it was made, read without its payload."""
@@ -205,7 +210,13 @@ class Store:
             return select(connection, TABLES.tables[table], *columns, **key)
 
     def _put_payload(
-        self, name: str, row: "Row", payload: bytes, limit: int, check: Check | None = None
+        self,
+        name: str,
+        row: "Row",
+        payload: bytes,
+        limit: int,
+        check: Check | None = None,
+        within: "Connection | None" = None,
     ) -> None:
         from embedgauge.storage.database import TABLES, count, put
 
@@ -213,7 +224,7 @@ class Store:
             TABLES.tables[name],
             {**row, "checksum": zlib.crc32(payload), "payload": payload},
         )
-        with self.database.writing() as connection:
+        with nullcontext(within) if within else self.database.writing() as connection:
             if check:
                 check(connection)
             put(connection, table, [row])

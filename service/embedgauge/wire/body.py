@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -19,16 +19,30 @@ from embedgauge.errors import (
     quote,
     unknown_name,
 )
-from embedgauge.wire.fields import COMPARE_FIELDS, JSON_TYPE, check_field_shape, field_of
+from embedgauge.wire.fields import (
+    COMPARE_FIELDS,
+    JSON_TYPE,
+    PARQUET_TYPE,
+    check_field_shape,
+    field_of,
+)
 from embedgauge.wire.npz import NPZ_TYPE, NpzArchive
 from embedgauge.wire.options import OptionSet
 
 AnyOptions = TypeVar("AnyOptions", bound=OptionSet)
 
+# A corpus of more float32 than this is searched piece by piece, and is never whole in memory.
+STREAMED_BYTES = 512 * MIB
+
 
 def open_body(
-    media_type: str, data: bytes | bytearray, limits: Limits, *, gzipped: bool = False
+    media_type: str, data: bytes | bytearray | IO[bytes], limits: Limits, *, gzipped: bool = False
 ) -> Mapping[str, Any]:
+    """An npz in a file is read from there, so the file must stay open."""
+    if not isinstance(data, bytes | bytearray):
+        if media_type == NPZ_TYPE and not gzipped:
+            return _NpzBody(data, limits)
+        data = data.read()
     if gzipped:
         data = _gunzip(media_type, data, limits)
     if not data:
@@ -52,10 +66,10 @@ def read_options(parsed: AnyOptions, body: Mapping[str, Any], data: Collection[s
 
 def check_body_size(media_type: str, size: int, limits: Limits) -> None:
     """Refuses an unknown type, or `size` bytes of a known one where that is too many."""
-    if media_type not in (JSON_TYPE, NPZ_TYPE):
+    if media_type not in (JSON_TYPE, NPZ_TYPE, PARQUET_TYPE):
         given = f"is {quote(media_type)}" if media_type else "is missing"
         raise UnsupportedMediaTypeError(
-            f"Content-Type {given}; send {JSON_TYPE} or {NPZ_TYPE} "
+            f"Content-Type {given}; send {JSON_TYPE}, {NPZ_TYPE} or {PARQUET_TYPE} "
             f"(with curl: -H 'Content-Type: {JSON_TYPE}')"
         )
     if size > limits.max_body_bytes:
@@ -71,7 +85,7 @@ def check_body_size(media_type: str, size: int, limits: Limits) -> None:
 
 
 class _NpzBody(Mapping[str, Any]):
-    def __init__(self, data: bytes | bytearray, limits: Limits) -> None:
+    def __init__(self, data: bytes | bytearray | IO[bytes], limits: Limits) -> None:
         self._archive = NpzArchive(data, limits.max_body_bytes)
         self._limits = limits
 
@@ -79,7 +93,8 @@ class _NpzBody(Mapping[str, Any]):
         header = self._archive.headers[name]
         dtype, vectors = header.dtype, field_of(name).kind == "vectors"
         check_field_shape(name, header.shape, self._limits, text=dtype.kind in "US")
-        if vectors and dtype.kind in "biufV" and dtype != np.float32:
+        is_whole = dtype == np.float32 and header.nbytes <= STREAMED_BYTES
+        if vectors and dtype.kind in "biufV" and not is_whole:
             self._archive.check(name)
             return Chunked(header.shape, dtype, partial(self._archive.read_rows, name))
         array = self._archive[name]

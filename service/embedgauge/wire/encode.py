@@ -14,20 +14,26 @@ from numpy.typing import NDArray
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import Label, as_text, read_column, read_labels
 from embedgauge.batch.limits import MIB
-from embedgauge.batch.search import NONE, SearchBatch
+from embedgauge.batch.search import NONE, SearchBatch, StreamedCorpus
 from embedgauge.errors import InvalidInputError
 from embedgauge.wire.fields import JSON_TYPE, field_of
-from embedgauge.wire.npz import NPZ_TYPE, encode_npz
+from embedgauge.wire.npz import NPZ_TYPE, NpzStream, Rows
 from embedgauge.wire.options import OptionSet
 
 _MOST_PADDING = 64 * MIB
+# A larger body is made as it is sent, so that the vectors are never held twice.
+_WHOLE_BYTES = 32 * MIB
 _TEXT_FIELDS = ("inputs", "queries", "corpus")
 
 
 @dataclass(frozen=True)
 class Body:
     media_type: str
-    content: bytes
+    content: bytes | NpzStream
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.nbytes
 
 
 def vectors_body(batch: Batch | SearchBatch, candidate: Batch | SearchBatch | None = None) -> Body:
@@ -35,7 +41,7 @@ def vectors_body(batch: Batch | SearchBatch, candidate: Batch | SearchBatch | No
     fields = _fields(batch)
     if isinstance(batch, SearchBatch) and isinstance(candidate, SearchBatch):
         if candidate.corpus is not batch.corpus:
-            fields["candidate_corpus"] = _whole_corpus(candidate)
+            fields["candidate_corpus"] = candidate.corpus
         if candidate.queries is not batch.queries or candidate.corpus is batch.corpus:
             fields["candidate_queries"] = candidate.queries
     elif isinstance(batch, Batch) and isinstance(candidate, Batch):
@@ -46,7 +52,8 @@ def vectors_body(batch: Batch | SearchBatch, candidate: Batch | SearchBatch | No
         raise InvalidInputError("only one of current and candidate is a search batch")
     arrays = {name: _as_array(value) for name, value in fields.items()}
     if all(array is not None for array in arrays.values()):
-        return Body(NPZ_TYPE, encode_npz(cast(dict[str, NDArray[Any]], arrays)))
+        stream = NpzStream(cast(dict[str, Rows], arrays))
+        return Body(NPZ_TYPE, stream if stream.nbytes > _WHOLE_BYTES else b"".join(stream))
     return _json_body(fields)
 
 
@@ -105,7 +112,7 @@ def _search_fields(batch: SearchBatch) -> dict[str, Any]:
         groups = np.where(groups == NONE, NONE - 1 - np.arange(batch.rows), groups)
     return {
         "queries": batch.queries,
-        "corpus": _whole_corpus(batch),
+        "corpus": batch.corpus,
         "query_ids": batch.query_ids,
         "corpus_ids": batch.corpus_ids,
         "query_groups": groups,
@@ -141,22 +148,13 @@ def _judgement_fields(batch: SearchBatch) -> dict[str, Any]:
     }
 
 
-def _whole_corpus(batch: SearchBatch) -> NDArray[np.float32]:
-    if isinstance(batch.corpus, np.ndarray):
-        return batch.corpus
-    corpus = np.empty(batch.corpus.shape, np.float32)
-    for start, piece in batch.pieces(batch.documents):
-        corpus[start : start + len(piece)] = piece
-    return corpus
-
-
 def _squeezed(batch: Batch) -> NDArray[np.float32]:
     return batch.vectors[:, 0] if batch.partitions == 1 else batch.vectors
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
+def _as_array(value: Any) -> Rows | None:
     """A column, or rows of text, as an array. None where no array holds it exactly."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | StreamedCorpus):
         return value
     cells = [cell for row in value for cell in row] if isinstance(value[0], list) else value
     present = [cell for cell in cells if cell is not None]
@@ -182,7 +180,9 @@ def column_array(column: list[Label]) -> NDArray[Any]:
     return np.array([str(label) for label in column])
 
 
-def _as_base64(array: NDArray[np.float32]) -> Any:
+def _as_base64(array: Rows) -> Any:
+    if isinstance(array, StreamedCorpus):
+        return [row for piece in array for row in _as_base64(piece)]
     if array.ndim > 1:
         return [_as_base64(row) for row in array]
     return base64.b64encode(array.astype("<f4").tobytes()).decode()
@@ -213,7 +213,7 @@ def _json_body(fields: dict[str, Any]) -> Body:
     packed = {
         name: _as_base64(value)
         for name, value in fields.items()
-        if field_of(name).kind == "vectors" and isinstance(value, np.ndarray)
+        if field_of(name).kind == "vectors" and isinstance(value, np.ndarray | StreamedCorpus)
     }
     try:
         return Body(JSON_TYPE, json.dumps(fields | packed, default=_plain).encode())

@@ -10,6 +10,7 @@ from embedgauge.batch.vectors import check_shape
 from embedgauge.errors import TooLargeError, quote
 
 JSON_TYPE = "application/json"
+PARQUET_TYPE = "application/vnd.apache.parquet"
 
 Kind = Literal["vectors", "model", "inputs", "labels", "keys", "qrels", "results"]
 

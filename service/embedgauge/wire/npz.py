@@ -15,6 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from embedgauge.batch.limits import MIB
+from embedgauge.batch.search import StreamedCorpus
 from embedgauge.batch.vectors import BFLOAT16, widen_bfloat16
 from embedgauge.errors import (
     EmbedgaugeError,
@@ -25,6 +27,8 @@ from embedgauge.errors import (
 )
 
 NPZ_TYPE = "application/x-npz"
+
+Rows = NDArray[Any] | StreamedCorpus
 
 _DIRECTORY_BYTES_AN_ARRAY = 1024
 _MAX_HEADER_BYTES = 4096
@@ -159,11 +163,53 @@ def read_rows(stream: IO[bytes], name: str, header: Header, rows: int) -> Iterat
             yield _read_array(stream, name, (min(rows, total - start), *rest), header.dtype)
 
 
+@dataclass(frozen=True)
+class NpzStream:
+    """An npz as pieces, made anew for each pass. Uncompressed, since vectors hardly compress."""
+
+    arrays: Mapping[str, Rows]
+
+    @property
+    def nbytes(self) -> int:
+        """Of the arrays, without their headers."""
+        return sum(math.prod(a.shape) * _dtype_of(a).itemsize for a in self.arrays.values())
+
+    def __iter__(self) -> Iterator[bytes]:
+        pipe = _Pipe()
+        with zipfile.ZipFile(pipe, "w") as archive:
+            for name, array in self.arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    described = {
+                        "descr": npy.dtype_to_descr(_dtype_of(array)),
+                        "shape": array.shape,
+                    }
+                    npy.write_array_header_1_0(member, described | {"fortran_order": False})
+                    for part in array if isinstance(array, StreamedCorpus) else [array]:
+                        for rows in np.array_split(np.atleast_1d(part), part.nbytes // MIB + 1):
+                            member.write(rows.tobytes())
+                            yield pipe.drain()
+        yield pipe.drain()
+
+
+class _Pipe(io.RawIOBase):
+    def __init__(self) -> None:
+        self._written: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        self._written.append(data)
+        return len(data)
+
+    def drain(self) -> bytes:
+        written, self._written = self._written, []
+        return b"".join(written)
+
+
+def _dtype_of(array: Rows) -> np.dtype[Any]:
+    return np.dtype(np.float32) if isinstance(array, StreamedCorpus) else array.dtype
+
+
 def encode_npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
-    """Uncompressed, since vectors hardly compress."""
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    return buffer.getvalue()
+    return b"".join(NpzStream(arrays))
 
 
 def _read_array(

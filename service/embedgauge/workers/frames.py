@@ -4,15 +4,23 @@ A message is a count of frames, their sizes, then the frames: its pickle and eac
 """
 
 import asyncio
+import mmap
+import os
 import pickle
 import socket
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 Frame = NDArray[np.uint8]
+
+_SHARED_BYTES = 1 << 24
+_ALIGNMENT = 64
 
 
 def to_frames(value: object) -> list[Frame]:
@@ -25,6 +33,45 @@ def to_frames(value: object) -> list[Frame]:
 
 def from_frames(frames: Sequence[Frame | bytes]) -> Any:
     return pickle.loads(np.frombuffer(frames[0], np.uint8).data, buffers=frames[1:])
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """Frames in a nameless file in memory, which lasts as long as the original of this does."""
+
+    path: str
+    spans: list[slice]
+    file: BinaryIO | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, (self.path, self.spans)
+
+    def __del__(self) -> None:
+        if self.file:
+            self.file.close()
+
+
+def share(value: object) -> list[Frame] | _Shared:
+    """For the other workers on this machine. A large value does not pass through the front."""
+    frames = to_frames(value)
+    if sys.platform != "linux" or sum(map(len, frames)) < _SHARED_BYTES:
+        return frames
+    file = os.fdopen(os.memfd_create("embedgauge"), "wb")
+    shared = _Shared(f"/proc/{os.getpid()}/fd/{file.fileno()}", [], file)
+    for frame in frames:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        shared.spans.append(slice(file.tell(), file.tell() + len(frame)))
+        file.write(frame.data)
+    file.flush()
+    return shared
+
+
+def fetch_shared(parcel: list[Frame] | _Shared) -> Any:
+    if not isinstance(parcel, _Shared):
+        return from_frames(parcel)
+    with Path(parcel.path).open("rb") as file:
+        whole = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return from_frames([whole[span] for span in parcel.spans])
 
 
 def _parts(message: object) -> list[memoryview]:

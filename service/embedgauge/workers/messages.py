@@ -2,6 +2,9 @@
 
 The front opens with a `Task`. The worker may ask any number of `Question`s, each of which the
 front answers, and ends with `Done` or `Failed`. Answering with `Stop` abandons the task.
+
+While a job takes long, its worker also sends a `Pause` now and then. Until the front ends that
+with None, it may give the worker a small job, which runs beside the long one as a guest.
 """
 
 from dataclasses import dataclass
@@ -50,12 +53,25 @@ class NextShare:
 
 
 @dataclass(frozen=True)
+class ReadSpool:
+    """Answered with the next bytes of the job's upload, and with none at its end."""
+
+    offset: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    progress: float
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
 
 @dataclass(frozen=True, eq=False)
 class Done:
+    # None from a guest that proved too large for one.
     value: Any
 
 
@@ -69,4 +85,4 @@ class Failed:
 
 
 Task: TypeAlias = RunJob | RunShare
-Question: TypeAlias = FindBaseline | Split | NextShare
+Question: TypeAlias = FindBaseline | Split | NextShare | ReadSpool

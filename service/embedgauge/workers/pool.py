@@ -4,15 +4,17 @@ import asyncio
 from dataclasses import astuple, dataclass, replace
 from importlib.util import find_spec
 
-from embedgauge.errors import DeviceError, WorkerLostError
+from embedgauge.errors import DeviceError, NoBaselineError, StorageError, WorkerLostError
 from embedgauge.jobs.job import FetchBaseline, Job, Outcome
+from embedgauge.wire.reply import Notice, with_notices
 from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.distributed import DistributedSweep
 from embedgauge.workers.link import LinkError, Transport
 from embedgauge.workers.local import LocalTransport
-from embedgauge.workers.messages import FindBaseline, Question, RunJob, Split
+from embedgauge.workers.messages import FindBaseline, Question, ReadSpool, RunJob, Split
 from embedgauge.workers.scheduler import Scheduler
 from embedgauge.workers.slot import Slot, WorkerStatus
+from embedgauge.workers.worker import Guest, Worker
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,22 @@ class PoolStatus:
 _SURVEY_SECONDS = 1
 # Stopping a job is far cheaper than a new worker, but it must really stop.
 _GRACE_SECONDS = 2
+# Killing a guest would take the long job with it.
+_GUEST_GRACE_SECONDS = 30
+_PIECE_BYTES = 8 << 20
+
+
+class Watcher:
+    """Hears how a job gets on."""
+
+    async def starting(self) -> None:
+        """A worker is about to take it. Raising keeps it from that."""
+
+    def advanced(self, progress: float) -> None:
+        pass
+
+
+_UNWATCHED = Watcher()
 
 
 class Pool:
@@ -43,21 +61,25 @@ class Pool:
         await self._resize()
         self._background.add(asyncio.create_task(self._keep_sized()))
 
-    async def run(self, job: Job) -> Outcome:
+    async def run(self, job: Job, watcher: Watcher = _UNWATCHED) -> Outcome:
         """Waits for a worker and runs the job, or raises an `EmbedgaugeError`.
 
         Cancelling the call drops a waiting job and really stops a running one: that is how the
         front applies its deadline.
         """
-        try:
+        small, lost = job.is_small, False
+        while True:
+            worker = await (
+                self._scheduler.lease_after_loss() if lost else self._scheduler.lease(small=small)
+            )
             try:
-                return await self._attempt(job, again=False)
+                if outcome := await self._attempt(job, worker, watcher):
+                    return outcome
             except LinkError as error:
-                if not error.retry:
-                    raise
-            return await self._attempt(job, again=True)
-        except LinkError as error:
-            raise WorkerLostError(f"the worker was lost, as {error}; retry") from None
+                if lost or not (error.retry or isinstance(worker, Guest)):
+                    raise WorkerLostError(f"the worker was lost, as {error}; retry") from None
+                lost = True
+            small = False
 
     def status(self) -> PoolStatus:
         workers = tuple(slot.status() for slot in self._scheduler.slots)
@@ -71,30 +93,25 @@ class Pool:
         await asyncio.gather(*self._background, return_exceptions=True)
         await self._transport.close()
 
-    async def _attempt(self, job: Job, *, again: bool) -> Outcome:
-        sweep: DistributedSweep | None = None
-        digest: str | None = None
+    async def _attempt(self, job: Job, worker: Worker, watcher: Watcher) -> Outcome | None:
+        """None where a guest proved too large for one."""
+        conversation = _Conversation(job, self._scheduler, self._fetch_baseline)
 
-        async def answer(question: Question) -> object:
-            nonlocal sweep, digest
-            if isinstance(question, FindBaseline):
-                found = await asyncio.to_thread(self._fetch_baseline, *astuple(question))
-                digest = found and found[0]
-                return found
-            if isinstance(question, Split):
-                sweep = DistributedSweep(question, self._scheduler)
-            assert sweep is not None
-            return await sweep.next_share()
+        async def on_pause(progress: float) -> None:
+            watcher.advanced(progress)
+            await self._scheduler.offer(worker)
 
-        worker = await (self._scheduler.lease_after_loss() if again else self._scheduler.lease())
         try:
-            ready = len(self._scheduler.ready_workers())
-            outcome: Outcome = await worker.perform(RunJob(job, ready), answer)
-            return replace(outcome, baseline_digest=digest)
+            await watcher.starting()
+            task = RunJob(job, len(self._scheduler.ready_workers()))
+            outcome = await worker.perform(task, conversation.answer, on_pause)
+            return outcome and conversation.completed(outcome)
+        except NoBaselineError as error:
+            raise conversation.unreadable or error from None
         finally:
-            if sweep:
-                sweep.close()
-            self._scheduler.release(worker, _GRACE_SECONDS)
+            conversation.close()
+            grace = _GUEST_GRACE_SECONDS if isinstance(worker, Guest) else _GRACE_SECONDS
+            self._scheduler.release(worker, grace)
 
     async def _keep_sized(self) -> None:
         while True:
@@ -117,6 +134,52 @@ class Pool:
 
     def _count_restart(self) -> None:
         self._restarts += 1
+
+
+@dataclass(eq=False)
+class _Conversation:
+    """Answers what a worker asks during one job."""
+
+    job: Job
+    scheduler: Scheduler
+    fetch_baseline: FetchBaseline
+    sweep: DistributedSweep | None = None
+    digest: str | None = None
+    unreadable: StorageError | None = None
+
+    async def answer(self, question: Question) -> object:
+        if isinstance(question, FindBaseline):
+            try:
+                found = await asyncio.to_thread(self.fetch_baseline, *astuple(question))
+            except StorageError as error:
+                found, self.unreadable = None, StorageError(error.detail)
+            self.digest = found and found[0]
+            return found
+        if isinstance(question, ReadSpool):
+            return await asyncio.to_thread(self._read_spool, question.offset)
+        if isinstance(question, Split):
+            self.sweep = DistributedSweep(question, self.scheduler)
+        assert self.sweep is not None
+        return await self.sweep.next_share()
+
+    def completed(self, outcome: Outcome) -> Outcome:
+        reply = outcome.reply
+        if self.unreadable:
+            message = (
+                f"this batch has no verdict, as its baseline cannot be read: {self.unreadable}"
+            )
+            reply = with_notices(reply, [Notice(code="not_judged", message=message)])
+        return replace(outcome, reply=reply, baseline_digest=self.digest)
+
+    def close(self) -> None:
+        if self.sweep:
+            self.sweep.close()
+
+    def _read_spool(self, offset: int) -> bytes:
+        assert self.job.spooled
+        with self.job.spooled.open("rb") as file:
+            file.seek(offset)
+            return file.read(_PIECE_BYTES)
 
 
 def create_pool(config: PoolConfig, fetch_baseline: FetchBaseline) -> Pool:

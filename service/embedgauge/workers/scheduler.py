@@ -1,4 +1,7 @@
-"""Who gets which worker, and when: jobs in order of arrival, then loans to a split sweep."""
+"""Who gets which worker, and when: jobs in order of arrival, then loans to a split sweep.
+
+A small job that finds every worker busy with a long one runs beside that, as its guest.
+"""
 
 import asyncio
 import time
@@ -22,6 +25,7 @@ class Scheduler:
         self.slots: list[Slot] = []
         self.closed = False
         self._jobs: Line = deque()
+        self._small: set[asyncio.Future[Worker]] = set()
         self._borrowers: Line = deque()
         self._loans: dict[Worker, asyncio.Task[object]] = {}
         self._settling: set[asyncio.Task[None]] = set()
@@ -34,7 +38,7 @@ class Scheduler:
     def ready_workers(self) -> list[Worker]:
         return [worker for slot in self.slots if (worker := slot.worker)]
 
-    async def lease(self, *, first: bool = False) -> Worker:
+    async def lease(self, *, first: bool = False, small: bool = False) -> Worker:
         """A worker for a job, called in from a loan if none is idle."""
         now = time.monotonic()
         recall = self._loans and not self._idle_workers()
@@ -42,7 +46,7 @@ class Scheduler:
             self._loans.popitem()[1].cancel()
         if recall or now < self._reserved_until:
             self._reserved_until = now + _RESERVE_SECONDS
-        return await self._wait(self._jobs, first=first)
+        return await self._wait(self._jobs, first=first, small=small)
 
     async def lease_after_loss(self) -> Worker:
         """The first worker that proves to be alive: whatever took one may have taken others."""
@@ -67,6 +71,16 @@ class Scheduler:
         if self._jobs:  # one came between the grant and now
             self._loans.pop(worker).cancel()
         return worker
+
+    async def offer(self, host: Worker) -> None:
+        """Gives a worker's pause to the first small job in line. Returns once that has left."""
+        waiter = next(
+            (each for each in self._jobs if each in self._small and not each.done()), None
+        )
+        if waiter:
+            self._jobs.remove(waiter)
+            waiter.set_result(guest := host.take_guest())
+            await guest.left.wait()
 
     def release(self, worker: Worker, grace: float) -> None:
         """Takes a worker back. It has `grace` seconds to stop what it is still doing."""
@@ -104,12 +118,14 @@ class Scheduler:
         return None
 
     def _free(self, worker: Worker) -> None:
-        worker.busy = False
+        worker.vacate()
         self.dispatch()
 
-    async def _wait(self, line: Line, *, first: bool = False) -> Worker:
+    async def _wait(self, line: Line, *, first: bool = False, small: bool = False) -> Worker:
         waiter: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
         line.insert(0 if first else len(line), waiter)
+        if small:
+            self._small.add(waiter)
         self.dispatch()
         try:
             return await waiter
@@ -119,6 +135,8 @@ class Scheduler:
             if not waiter.cancelled() and not waiter.exception():
                 self._free(waiter.result())
             raise
+        finally:
+            self._small.discard(waiter)
 
 
 def _grant(line: Line, idle: list[Worker], keep: int) -> None:

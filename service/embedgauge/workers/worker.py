@@ -1,6 +1,7 @@
 """The front's side of the conversation with one warm worker."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -9,17 +10,22 @@ from copy import copy
 from typing import Any
 
 from embedgauge.workers.link import HEARTBEAT_SECONDS, Link, LinkError
-from embedgauge.workers.messages import Done, Failed, Question, Stop, Task
+from embedgauge.workers.messages import Done, Failed, Pause, Question, Stop, Task
 
 log = logging.getLogger("embedgauge.workers")
 
 Answerer = Callable[[Question], Awaitable[object]]
+# Told a long job's progress. Until it returns, the worker may take a guest.
+OnPause = Callable[[float], Awaitable[None]]
 
 
 class Worker:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._tasks = 0
+        self._numbers = itertools.count(1)
+        self._task = 0
+        self._on_pause: OnPause | None = None
+        self._guest: Guest | None = None
         # The latest exchange of the task in hand. Never cancelled: that would cut a message short.
         self._turn: asyncio.Task[object] | None = None
         self._retired: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -29,13 +35,15 @@ class Worker:
         self.heard_at = time.monotonic()
         self.gpu_memory: int | None = None
 
-    async def perform(self, task: Task, answer: Answerer | None = None) -> Any:
+    async def perform(
+        self, task: Task, answer: Answerer | None = None, on_pause: OnPause | None = None
+    ) -> Any:
         """The task's value. However this ends, `settle` comes before the next task."""
-        self._tasks += 1
+        self._task, self._on_pause = next(self._numbers), on_pause
         reply = await self._exchange(task)
         while answer and isinstance(reply, Question):
             reply = await self._exchange(await answer(reply))
-        self._turn = None
+        self._turn = self._on_pause = None
         if isinstance(reply, Failed):
             # A copy, or this frame and the error would keep each other alive, and the body too.
             raise copy(reply.error)
@@ -48,9 +56,14 @@ class Worker:
 
     async def settle(self, grace: float) -> None:
         """Stops an unfinished task: kindly if the worker heeds within `grace` seconds."""
+        self._on_pause = None
         if self._turn is None or self.exit_reason:
             return
-        self._link.interrupt(self._tasks)
+        self._link.interrupt(self._task)
+        if self._guest:
+            await self._guest.left.wait()
+        if self._turn is None:
+            return
         try:
             async with asyncio.timeout(grace):
                 reply = await asyncio.shield(self._turn)
@@ -62,6 +75,13 @@ class Worker:
             pass
         else:
             self._turn = None
+
+    def take_guest(self) -> "Guest":
+        self._guest = Guest(self)
+        return self._guest
+
+    def vacate(self) -> None:
+        self.busy = False
 
     def retire(self, exit_reason: str) -> None:
         if self.exit_reason is None:
@@ -106,6 +126,12 @@ class Worker:
     async def _take_turn(self, message: object) -> object:
         try:
             reply = await self._link.exchange(message)
+            while isinstance(reply, Pause):
+                if self._on_pause:
+                    await self._on_pause(reply.progress)
+                if self.exit_reason:
+                    raise LinkError(self.exit_reason)
+                reply = await self._link.exchange(None)
         except LinkError as error:
             self.retire(str(error))
             raise LinkError(str(self.exit_reason), retry=error.retry) from error
@@ -119,6 +145,22 @@ class Worker:
             if reply.broken:
                 self.retire("its device no longer passes the self-check")
         return reply
+
+
+class Guest(Worker):
+    """The same worker, for one small job during a pause of a long one."""
+
+    def __init__(self, host: Worker) -> None:
+        super().__init__(host._link)
+        self._host, self._numbers = host, host._numbers
+        self.left = asyncio.Event()
+
+    def vacate(self) -> None:
+        self.left.set()
+
+    def retire(self, exit_reason: str) -> None:
+        self._host.retire(exit_reason)
+        self.exit_reason = self._host.exit_reason
 
 
 def _take_note(turn: asyncio.Task[object]) -> None:

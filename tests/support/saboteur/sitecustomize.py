@@ -18,7 +18,7 @@ def _hold(folder, progress):
         while marker.exists():
             time.sleep(0.01)
             if progress:
-                progress(0)
+                progress(0.5)
     finally:
         marker.unlink(missing_ok=True)
 
@@ -51,6 +51,8 @@ def _sabotage(folder):
                 _hold(folder, None)
             case "break-context":
                 _break_context(context.compute.device)
+            case "die":
+                os._exit(9)
             case "bug":
                 raise KeyError(job.options.dataset)
             case "out-of-memory":
@@ -80,3 +82,7 @@ if "FAULTS_FOLDER" in os.environ and _is_worker():
     if (_folder / "cannot-start").exists():
         os._exit(3)
     _sabotage(_folder)
+    if not (_folder / "guests").exists():
+        from embedgauge.workers import runner
+
+        runner.LONG_SECONDS = float("inf")  # so that a held job keeps its worker to itself
