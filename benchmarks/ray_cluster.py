@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.batches import unit_vectors
 from benchmarks.timing import Table, ratio, seconds
-from embedgauge.workers.cores import usable_cores
+from embedgauge.workers.local import usable_cores
 from tests.support.bodies import NPZ, as_npz
 from tests.support.cluster import ray_cluster
 from tests.support.server import serve, wait_until

@@ -1,7 +1,7 @@
 import pytest
 
 from embedgauge.workers.cluster import plan_actors
-from embedgauge.workers.config import PoolConfig
+from embedgauge.workers.protocol import PoolConfig
 
 HEAD, SMALL, LARGE, GPUS = {}, {"CPU": 1.0}, {"CPU": 16.0}, {"CPU": 32.0, "GPU": 4.0}
 

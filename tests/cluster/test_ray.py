@@ -10,8 +10,8 @@ import pytest
 
 import embedgauge
 from embedgauge.errors import DeviceError
-from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.pool import create_pool
+from embedgauge.workers.protocol import PoolConfig
 from tests.support.bodies import NPZ, as_npz, clusters
 from tests.support.cluster import Nodes, actors_on, ray_cluster
 from tests.support.faults import Faults, is_alive

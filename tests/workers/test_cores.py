@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from embedgauge.workers import cores
+from embedgauge.workers import local
 from embedgauge.workers.tasks import count_shares
 
 
@@ -25,14 +25,14 @@ def test_the_tightest_quota_counts(tmp_path, membership, files, quota):
     for name, text in (texts | {"proc/self/cgroup": f"{membership}\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cores.cgroup_quota(tmp_path) == quota
+    assert local.cgroup_quota(tmp_path) == quota
 
 
 @pytest.mark.parametrize(("quota", "usable"), [(math.inf, 6), (2.5, 2), (0.1, 1), (64, 6)])
 def test_affinity_and_quota_both_bound_the_cores(monkeypatch, quota, usable):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    monkeypatch.setattr(cores, "cgroup_quota", lambda: quota)
-    assert cores.usable_cores() == usable
+    monkeypatch.setattr(local, "cgroup_quota", lambda: quota)
+    assert local.usable_cores() == usable
 
 
 @pytest.mark.parametrize(
@@ -40,16 +40,16 @@ def test_affinity_and_quota_both_bound_the_cores(monkeypatch, quota, usable):
 )
 def test_every_core_is_used_once(count, threads, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert cores.share_out(count, cores.default_workers(count)) == threads
+    assert local.share_out(count, local.default_workers(count)) == threads
 
 
 def test_the_operator_may_cap_the_threads(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    assert (cores.share_out(16, 2), cores.share_out(4, 2)) == ([3, 3], [2, 2])
+    assert (local.share_out(16, 2), local.share_out(4, 2)) == ([3, 3], [2, 2])
 
 
 def test_more_workers_than_cores_get_a_thread_each():
-    assert cores.share_out(2, 3) == [1, 1, 1]
+    assert local.share_out(2, 3) == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

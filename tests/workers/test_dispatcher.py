@@ -25,8 +25,8 @@ from embedgauge.errors import (
 )
 from embedgauge.jobs.job import Job, Upload
 from embedgauge.jobs.operations import OPERATIONS
-from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.pool import create_pool
+from embedgauge.workers.protocol import PoolConfig
 from tests.support.bodies import as_npz, clusters
 from tests.support.faults import Faults, is_alive, workers_of
 from tests.support.server import PATIENCE

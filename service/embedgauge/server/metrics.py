@@ -18,7 +18,7 @@ from embedgauge.exporter.collector import Point, families
 from embedgauge.runs.long_jobs import LongJobs
 from embedgauge.server.admission import Queue
 from embedgauge.workers.pool import Pool
-from embedgauge.workers.slot import WorkerStatus
+from embedgauge.workers.worker import WorkerStatus
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _HELP = {

@@ -16,8 +16,8 @@ from embedgauge.server.admission import Queue
 from embedgauge.server.metrics import ServiceMetrics
 from embedgauge.server.settings import Settings
 from embedgauge.storage.store import Store, default_folder
-from embedgauge.workers.config import PoolConfig
 from embedgauge.workers.pool import Pool, create_pool
+from embedgauge.workers.protocol import PoolConfig
 
 
 @dataclass(frozen=True)

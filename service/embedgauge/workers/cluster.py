@@ -4,19 +4,51 @@ import asyncio
 import logging
 import os
 import socket
+import threading
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 import ray
 
 from embedgauge.errors import DeviceError, quote
-from embedgauge.workers.actor import Actor
-from embedgauge.workers.config import PoolConfig, Setup
-from embedgauge.workers.cores import default_workers
-from embedgauge.workers.link import LinkError
+from embedgauge.workers.local import default_workers
+from embedgauge.workers.protocol import HEARTBEAT_SECONDS, LinkError, PoolConfig, Setup
+from embedgauge.workers.runner import Runner
 
 _CONNECT_SECONDS = 10
+
+
+class Actor:
+    """The same runner as a local worker's, behind three methods."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        self._inbox: SimpleQueue[object] = SimpleQueue()
+        self._outbox: SimpleQueue[object] = SimpleQueue()
+        self._runner = Runner(self._outbox.put, self._inbox.get, publish=ray.put, fetch=ray.get)
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def exchange(self, message: object) -> object:
+        self._inbox.put(message)
+        return self._outbox.get()
+
+    def heartbeat(self) -> int | None:
+        time.sleep(HEARTBEAT_SECONDS)
+        return self._runner.gpu_memory()
+
+    def interrupt(self, task: int) -> None:
+        self._runner.interrupt(task)
+
+    def _serve(self) -> None:
+        try:
+            self._runner.serve()
+        except BaseException:
+            os._exit(1)  # or the heartbeat would go on vouching for a worker that does nothing
+
+
 # A turn, a heartbeat and an interrupt may all be in hand at once.
 _RemoteActor = ray.remote(max_concurrency=3, max_restarts=0)(Actor)
 

@@ -1,8 +1,9 @@
-"""Workers as processes on this machine."""
+"""Workers as processes on this machine, and the cores and devices that they get."""
 
 import asyncio
 import ctypes
 import json
+import math
 import os
 import signal
 import socket
@@ -10,19 +11,18 @@ import subprocess
 import sys
 from contextlib import suppress
 from itertools import cycle
+from pathlib import Path
 
 from embedgauge.errors import DeviceError
-from embedgauge.workers.config import PoolConfig, Setup
-from embedgauge.workers.cores import default_workers, share_out, usable_cores
 from embedgauge.workers.frames import receive_async, send_async
-from embedgauge.workers.link import LinkError
-from embedgauge.workers.messages import RunJob
+from embedgauge.workers.protocol import LinkError, PoolConfig, RunJob, Setup
 
 _SURVEY_SECONDS = 300
+_SURVEY = "import sys, embedgauge.workers.local as local; local.print_devices(sys.argv[1])"
 _REAP_SECONDS = 5
 _SOCKET_BUFFER_BYTES = 1 << 20
 # -P: a torch.py in the user's folder must not stand in for torch.
-_PYTHON = (sys.executable, "-P", "-m")
+_PYTHON = (sys.executable, "-P")
 
 
 class LocalTransport:
@@ -61,7 +61,7 @@ class ProcessLink:
             ends = (their_turns.fileno(), their_control.fileno())
             # Not asyncio's subprocess: under uvloop that forks, which stalls a large front.
             self._process = subprocess.Popen(
-                [*_PYTHON, "embedgauge.workers.process", *map(str, ends)],
+                [*_PYTHON, "-m", "embedgauge.workers.process", *map(str, ends)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=ends,
                 env=os.environ | setup.environment,
@@ -112,7 +112,7 @@ def _find_devices(wanted: str) -> list[str]:
         return ["cpu"]
     try:
         survey = subprocess.run(
-            [*_PYTHON, "embedgauge.workers.survey", wanted],
+            [*_PYTHON, "-c", _SURVEY, wanted],
             stdout=subprocess.PIPE,
             timeout=_SURVEY_SECONDS,
             check=True,
@@ -125,9 +125,63 @@ def _find_devices(wanted: str) -> list[str]:
     return found
 
 
+def print_devices(wanted: str) -> None:
+    """That process' part: as JSON, the devices that `wanted` stands for, or why there are none."""
+    from embedgauge.engine.devices import resolve_devices
+
+    try:
+        print(json.dumps(resolve_devices(wanted)))
+    except DeviceError as error:
+        print(json.dumps(error.detail))
+
+
 def _has_cuda_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
     return True
+
+
+def usable_cores() -> int:
+    """The fewer of this process's affinity and its container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, int(min(cores, cgroup_quota())))
+
+
+def cgroup_quota(root: Path = Path("/")) -> float:
+    """The tightest CPU quota of this process's control group and those above it, in cores."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return math.inf
+    quotas = [math.inf]
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            group = Path(path.lstrip("/"))
+            quotas += [_quota_of(mount / each) for each in (group, *group.parents)]
+    return min(quotas)
+
+
+def _quota_of(group: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+        with suppress(OSError):
+            quota, period = " ".join((group / name).read_text() for name in names).split()
+            return math.inf if quota in ("max", "-1") else int(quota) / int(period)
+    return math.inf
+
+
+def default_workers(cores: int) -> int:
+    """Two where there can be, so that a large batch never blocks the rest; then four cores each."""
+    return min(cores, max(2, min(cores // 4, 8)))
+
+
+def share_out(cores: int, workers: int) -> list[int]:
+    """Each worker's threads, and no more than the operator's OMP_NUM_THREADS."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    most = int(asked) if asked.isdecimal() else cores
+    each, spare = divmod(cores, workers)
+    return [max(1, min(each + (index < spare), most)) for index in range(workers)]

@@ -7,14 +7,19 @@ from importlib.util import find_spec
 from embedgauge.errors import DeviceError, NoBaselineError, StorageError, WorkerLostError
 from embedgauge.jobs.job import FetchBaseline, Job, Outcome
 from embedgauge.wire.reply import Notice, with_notices
-from embedgauge.workers.config import PoolConfig
-from embedgauge.workers.distributed import DistributedSweep
-from embedgauge.workers.link import LinkError, Transport
 from embedgauge.workers.local import LocalTransport
-from embedgauge.workers.messages import FindBaseline, Question, ReadSpool, RunJob, Split
-from embedgauge.workers.scheduler import Scheduler
-from embedgauge.workers.slot import Slot, WorkerStatus
-from embedgauge.workers.worker import Guest, Worker
+from embedgauge.workers.protocol import (
+    FindBaseline,
+    LinkError,
+    PoolConfig,
+    Question,
+    ReadSpool,
+    RunJob,
+    Split,
+    Transport,
+)
+from embedgauge.workers.scheduler import DistributedSweep, Scheduler
+from embedgauge.workers.worker import Guest, Slot, Worker, WorkerStatus
 
 
 @dataclass(frozen=True)

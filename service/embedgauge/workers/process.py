@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from embedgauge.workers import frames
-from embedgauge.workers.link import HEARTBEAT_SECONDS
+from embedgauge.workers.protocol import HEARTBEAT_SECONDS
 from embedgauge.workers.runner import Runner
 
 _PR_SET_PDEATHSIG = 1

@@ -11,9 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from embedgauge import __version__
 from embedgauge.errors import DeviceError, EmbedgaugeError
-from embedgauge.workers.config import Setup
 from embedgauge.workers.frames import fetch_shared, share
-from embedgauge.workers.messages import Done, Failed, Parcel, Pause, Question, RunShare, Stop, Task
+from embedgauge.workers.protocol import (
+    Done,
+    Failed,
+    Parcel,
+    Pause,
+    Question,
+    RunShare,
+    Setup,
+    Stop,
+    Task,
+)
 
 if TYPE_CHECKING:
     from embedgauge.workers.tasks import Tasks

@@ -17,13 +17,13 @@ from embedgauge.jobs.context import BaselineCache, JobContext
 from embedgauge.jobs.job import Job, Upload
 from embedgauge.jobs.operations import run_job
 from embedgauge.scores.selfcheck import self_check
-from embedgauge.workers.config import Setup
 from embedgauge.workers.frames import from_frames, to_frames
-from embedgauge.workers.messages import (
+from embedgauge.workers.protocol import (
     FindBaseline,
     NextShare,
     ReadSpool,
     RunShare,
+    Setup,
     Split,
     Task,
 )
