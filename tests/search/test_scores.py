@@ -14,7 +14,7 @@ from embedgauge.batch.search import make_search_batch
 from embedgauge.engine.compute import Compute
 from embedgauge.errors import NoBaselineError, TooLargeError
 from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.search import score_search
+from embedgauge.jobs.scoring import score_batch
 from embedgauge.scores import search
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.search import measure_search
@@ -32,9 +32,7 @@ TREC = {
 
 
 def score(fields, context=None, **options):
-    return score_search(
-        make_search_batch(**fields), Options.parse(options), context or JobContext()
-    )
+    return score_batch(make_search_batch(**fields), Options.parse(options), context or JobContext())
 
 
 def values(result):

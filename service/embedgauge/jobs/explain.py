@@ -1,4 +1,4 @@
-"""Where a batch loses quality: by class, by row, by duplicate and by partition."""
+"""Where a batch loses quality: by class, by row, by duplicate, by partition or by query."""
 
 import math
 from typing import Any
@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING, Label, Labels, shorten
+from embedgauge.batch.search import SearchBatch
 from embedgauge.engine.compute import Compute
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Measurement, Neighbours, Request
+from embedgauge.scores.search import REPORTED, SearchMeasurement, report_queries
 from embedgauge.wire.explanation import (
     ClassReport,
     ConflictingDuplicates,
@@ -24,6 +26,7 @@ NEEDED_SCORES = ("batch_hard_triplet_loss", "precision_at_1")
 
 MOST_TABLE_ROWS = 100
 MOST_HARD_ROWS = 200
+MOST_QUERIES = 20
 MOST_DUPLICATE_GROUPS = 20
 MOST_IDS_IN_A_GROUP = 10
 
@@ -56,6 +59,20 @@ def explain(batch: Batch, measurement: Measurement) -> Explanation:
         conflicting_duplicates_omitted=max(0, len(groups) - MOST_DUPLICATE_GROUPS),
         partitions=partitions,
         partitions_omitted=batch.partitions - len(partitions) if partitions else 0,
+    )
+
+
+def explain_search(batch: SearchBatch, measurement: SearchMeasurement) -> Explanation:
+    estimate = measurement.scores[REPORTED.name]
+    if estimate.terms is None:
+        return Explanation(reason=estimate.reason)
+    terms = estimate.terms[:, 0]
+    # Among equals, the query with more to find has missed more.
+    order = np.lexsort((-batch.positives, terms))
+    short = order[terms[order] < 1 - 1e-12]
+    reports = report_queries(batch, measurement, short[:MOST_QUERIES])
+    return Explanation.model_validate(
+        {"worst_queries": reports, "worst_queries_omitted": len(short) - len(reports)}
     )
 
 

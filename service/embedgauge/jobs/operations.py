@@ -82,23 +82,17 @@ class _Work:
 
 
 def _score(work: _Work) -> Outcome:
+    from embedgauge.jobs.explain import measure_and_explain
+    from embedgauge.jobs.scoring import score_batch
+
     (batch,), options, diagnose = work.read(), work.options, work.job.diagnose
     # A search's explanation costs next to nothing, where that of labelled rows takes more sweeping.
     if diagnose == "always" or (diagnose and isinstance(batch, SearchBatch)):
         options = options.model_copy(update={"explain": True})
-    if isinstance(batch, SearchBatch):
-        from embedgauge.jobs.search import score_search
-
-        result = score_search(batch, options, work.context)
-    else:
-        from embedgauge.jobs.scoring import score_batch
-
-        result = score_batch(batch, options, work.context)
+    result = score_batch(batch, options, work.context)
     if not work.job.is_diagnosed(result) and not work.options.explain:
         result = result.model_copy(update={"explanation": None})
     elif result.explanation is None and isinstance(batch, Batch):
-        from embedgauge.jobs.explain import measure_and_explain
-
         explanation = measure_and_explain(batch, options, work.context.compute)
         result = result.model_copy(update={"explanation": explanation})
     seconds = round(time.perf_counter() - work.started, 6)
@@ -107,41 +101,31 @@ def _score(work: _Work) -> Outcome:
 
 
 def _compare(work: _Work) -> Outcome:
+    from embedgauge.gate.gate import compare_batches
+    from embedgauge.gate.search import compare_search
+    from embedgauge.jobs.scoring import checked_names
+
     options, limits, compute = work.options, work.context.limits, work.context.compute
     current, candidate = cast(list[Any], work.read(paired=True))
-    if isinstance(current, SearchBatch):
-        from embedgauge.gate.search import compare_search
-
-        _check_search(current, work, options.gate_score)
-        comparison = compare_search(current, candidate, options, compute)
-    else:
-        from embedgauge.gate.gate import compare_batches
-
-        for batch in (current, candidate):
-            limits.check_k(options.k, batch.rows * batch.partitions)
-        comparison = compare_batches(current, candidate, options, compute)
+    for batch in (current, candidate):
+        checked_names(batch, options, limits, options.gate_score)
+    compare = compare_search if isinstance(current, SearchBatch) else compare_batches
+    comparison = compare(current, candidate, options, compute)
     return Outcome(with_notices(comparison, work.notices), options, current, candidate)
 
 
 def _set_baseline(work: _Work) -> Outcome:
+    from embedgauge.jobs.scoring import checked_names
+    from embedgauge.verdict.build import build_baseline
+    from embedgauge.verdict.search import build_search_baseline
+
     (batch,) = work.read()
     if isinstance(batch, SearchBatch):
-        from embedgauge.verdict.search import build_search_baseline
-
-        _check_search(batch, work)
+        checked_names(batch, work.options, work.context.limits)
         info, payload = build_search_baseline(batch, work.options, work.context.compute)
     else:
-        from embedgauge.verdict.build import build_baseline
-
         info, payload = build_baseline(batch, work.options, work.context.compute)
     return Outcome(with_notices(info, work.notices), work.options, baseline_payload=payload)
-
-
-def _check_search(batch: SearchBatch, work: _Work, *more: str) -> None:
-    from embedgauge.jobs.search import check_search_limits, search_score_names
-
-    names = (*search_score_names(batch, work.options), *more)
-    check_search_limits(batch, names, work.options, work.context.limits)
 
 
 def _import_baseline(work: _Work) -> Outcome:
