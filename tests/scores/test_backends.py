@@ -38,9 +38,11 @@ def test_hashes_are_the_same_on_every_device_and_for_both_zeros(backend, device,
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_roots_are_summed_within_each_run(backend, device, dtype):
     ends = np.cumsum(WIDTHS)
-    roots = np.random.default_rng(0).integers(0, 1000, (3, ends[-1]))
-    given = (torch.as_tensor(each, device=device) for each in ((roots**2).astype(dtype), ends))
-    expected = np.add.reduceat(roots, ends - WIDTHS, axis=1)
+    roots = np.random.default_rng(0).integers(-9, 1000, (3, ends[-1]))
+    given = (
+        torch.as_tensor(each, device=device) for each in ((roots * abs(roots)).astype(dtype), ends)
+    )
+    expected = np.add.reduceat(roots.clip(0), ends - WIDTHS, axis=1)
     np.testing.assert_allclose(backend.root_sums(*given).numpy(force=True), expected, rtol=1e-7)
 
 
@@ -93,5 +95,6 @@ def test_counts_are_right_where_marks_crowd_together_or_are_all_padding(backend,
     crowded = random.integers(0, 60, (4, 900)) + 10**6 * random.integers(0, 3, (4, 900)) ** 9
     keys, marks = crowded[:, :600].astype(dtype), np.sort(crowded[:, 600:]).astype(dtype)
     marks[0], marks[1], marks[2, 100:] = most, 0, most
+    keys[:, :3] = -1, -most - 1, -most // 2
     found = backend.count_at_most(*(torch.as_tensor(each, device=device) for each in (keys, marks)))
     assert found.tolist() == (keys[:, None] <= marks[..., None]).sum(axis=2).tolist()

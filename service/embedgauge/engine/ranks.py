@@ -23,8 +23,10 @@ from embedgauge.engine.reductions import (
 )
 from embedgauge.engine.space import Closeness
 
-# A chunk costs some forty small torch calls, which outweigh the cache misses of a large one.
-_PAIRS_AT_ONCE = 1 << 20
+# A chunk costs some sixty small torch calls, which outweigh the cache misses of a large one.
+_PAIRS_AT_ONCE = 1 << 22
+# Of the arrays that ranking makes, in numbers for each positive.
+_COST_OF_A_POSITIVE = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Ranks:
     def first(self) -> torch.Tensor:
         return self.ranks[:, 0]
 
-    @property
+    @cached_property
     def places(self) -> torch.Tensor:
         """1, 2, 3…: the ranks that the positives would have with no negative ahead."""
         count = self.ranks.shape[1]
@@ -135,6 +137,8 @@ class _RowBuffer:
         has_duplicates = (order.duplicate_of != np.arange(order.size)).any()
         self.duplicate_of = upload(order.duplicate_of, device) if has_duplicates else None
         positives = order.ranked_positives[context.anchors]
+        cost = 1 + _COST_OF_A_POSITIVE * positives.max() / order.size
+        self._chunk = int(_PAIRS_AT_ONCE / cost)
         self.positives = upload(positives, device).double()
         self.candidates = upload(
             positives + order.ranked_negatives[context.anchors], device
@@ -153,19 +157,17 @@ class _RowBuffer:
         anchors = range(tile.where.rows.start, tile.where.rows.stop)
         return [
             (slice(anchors[chunk].start, anchors[chunk].stop), squares[chunk])
-            for chunk in row_chunks(squares, at_least=8, on_cpu=_PAIRS_AT_ONCE)
+            for chunk in row_chunks(squares, at_least=8, on_cpu=self._chunk)
         ]
 
 
 class _Rows:
-    """The squared distances from some anchors to every candidate."""
+    """The squared distances from some anchors to every candidate. Some round to below 0."""
 
     def __init__(self, buffer: _RowBuffer, anchors: slice, squares: torch.Tensor) -> None:
         self.buffer, self._anchors = buffer, anchors
         self._positions = positions = buffer.anchors[anchors, None]
         self.own_class = buffer.classes[positions]
-        # Clamping the bits, unlike the value, also turns -0.0 into 0.0.
-        _bits(squares).clamp_(min=0)
         if buffer.duplicate_of is not None:
             # A product's rounding depends on its place in the tile, but duplicates must tie.
             if buffer.context.space.queries_itself:
@@ -179,8 +181,9 @@ class _Rows:
         buffer, anchors = self.buffer, self._anchors
         most = max(1, buffer.order.ranked_positives[buffer.context.anchors[anchors]].max())
         negatives, positives = self._part()
-        # A negative that ties with a positive counts as ahead of it.
-        ahead = buffer.context.backend.count_at_most(negatives, positives[:, :most])
+        # What rounded to below 0 ties at 0, and a negative that ties with a positive comes first.
+        marks = positives[:, :most].clamp_(min=0)
+        ahead = buffer.context.backend.count_at_most(negatives, marks)
         found = Ranks(ahead.double(), buffer.positives[anchors], buffer.candidates[anchors])
         # Dividing by 0 marks the padding, several times as fast as torch's masks do.
         exists = (found.positives[:, None] + 1 - found.places).clamp_(0, 1)
@@ -208,5 +211,5 @@ class _Rows:
 
 
 def _bits(squares: torch.Tensor) -> torch.Tensor:
-    """Non-negative floats and their bit patterns sort alike."""
+    """Non-negative floats and their bit patterns sort alike, and the others' come before them."""
     return squares.view(torch.int32 if squares.dtype == torch.float32 else torch.int64)

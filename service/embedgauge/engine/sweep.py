@@ -192,7 +192,7 @@ class Operands:
             self.shifts[quantity] = self._load_factor(left.shift, right.shift)
             self.gains[quantity] = self._load_factor(left.gain, right.gain)
         joined = np.concatenate(self._waiting, dtype=f"f{context.dtype.itemsize}")
-        self.arrays = upload(joined, space.device).split([len(each) for each in self._waiting])
+        self.arrays = torch.split(upload(joined, space.device), [*map(len, self._waiting)])
         self._waiting.clear()
 
     def within(self, tile: Tile, operand: Operand) -> tuple[torch.Tensor, torch.Tensor]:

@@ -96,7 +96,7 @@ def _triplet(space: Space, params: Params, *, with_positives: bool) -> Definitio
         def squared(reductions: tuple[Extremes, ...], rows: slice, columns: slice) -> Floats:
             # A missing positive reads far below 0, and the definition pads with 0.
             found = reduce(np.maximum, (result[each][rows, columns] for each in reductions))
-            return np.maximum(found.astype(float) * (-2 * reductions[0].sign), 0)
+            return np.asarray(np.maximum(found.astype(float) * (-2 * reductions[0].sign), 0))
 
         def sums(rows: slice) -> Floats:
             excess = params.margin - squared((nearest,), rows, everything)

@@ -50,8 +50,9 @@ def from_ranks(space: Space, score: Score) -> Definition:
 
     first_hit_only = score.function in (ranking.hit_rate, ranking.reciprocal_rank)
     dependence = ONE_NEIGHBOUR if first_hit_only else MANY_NEIGHBOURS
+    # Such ties are trusted only in float64, so a sweep in float32 would be wasted.
     mixed = _lost_to_a_duplicate(space) & space.order.has_a_positive_duplicate
-    tied = 2 * np.count_nonzero(mixed & (space.anchors.radii > 0)) > len(mixed)
+    tied = bool(np.mean(mixed & (space.anchors.radii > 0)) > 0.5)
     return Definition(
         (values, *nearest), terms, smooth=False, needs_float64=tied, dependence=dependence
     )

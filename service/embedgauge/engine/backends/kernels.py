@@ -9,7 +9,9 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal
 
+import numpy as np
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
 from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
 from embedgauge.engine.backends.portable import Operand, Step
@@ -19,7 +21,13 @@ Summand = Literal["square", "root", "weighted_bits"]
 _DOUBLE, _COUNT = REALS[64], ir.IntType(32)
 _TRUE, _FALSE = ir.IntType(1)(1), ir.IntType(1)(0)
 # How many marks a key is compared with at once.
-WINDOW = 16
+WINDOW = 8
+# Of 2^x from -1/2 to 1/2, within a twentieth of the type's rounding.
+_EXP2_SERIES = {
+    32: Chebyshev.interpolate(np.exp2, 6, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist(),
+    64: [math.log(2) ** n / math.factorial(n) for n in range(14)],
+}
+_WIDE_STEP = 32
 
 
 @cache
@@ -40,7 +48,13 @@ class _Writer:
         self._arrays = {
             slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
-        width, strips = code.sub(right, left), code.strips(left, right, VECTOR_BITS // bits)
+        width, lanes = code.sub(right, left), VECTOR_BITS // bits
+        strips = code.strips(left, right, lanes)
+        # Several vectors at once hide the latency of exp2, but take longer to compile. That pays
+        # for the tiles without a mask, which are nearly all of a large batch.
+        if bits == 32 and not any(step.unless_same or step.unless_other for step in steps):
+            wide, (rest, _, _) = code.strips(left, right, _WIDE_STEP)
+            strips = [wide, *code.strips(rest, right, lanes)]
         with code.loop(top, bottom) as row:
             offset = code.sub(code.mul(code.sub(row, top), width), left)
             for strip in strips:
@@ -110,13 +124,13 @@ class _Writer:
     def _exp2(self, x: Any) -> Any:
         """2^x as 2^whole · 2^fraction, for an x that keeps it a normal number."""
         code, lanes = self._code, x.type.count
-        mantissa_bits, degree = (23, 7) if self._bits == 32 else (52, 13)
+        mantissa_bits = 23 if self._bits == 32 else 52
         integers = ir.VectorType(ir.IntType(self._bits), lanes)
         # Adding this rounds x to a whole number, and leaves that in the lowest bits.
         rounder = x.type([1.5 * 2**mantissa_bits] * lanes)
         rounded = code.fadd(x, rounder)
         fraction = code.fsub(x, code.fsub(rounded, rounder))
-        series = [x.type([math.log(2) ** n / math.factorial(n)] * lanes) for n in range(degree + 1)]
+        series = [x.type([factor] * lanes) for factor in _EXP2_SERIES[self._bits]]
         power = series.pop()
         while series:
             scaled = code.fmul(power, fraction, flags=["contract"])
@@ -136,6 +150,7 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
         lanes = values.type.count
         wide = ir.VectorType(kind, lanes)
         if summand == "root":
+            values = code.intrinsic("maxnum", values, values.type(None), fastmath=["nnan", "nsz"])
             return code.fpext(code.intrinsic("sqrt", values), wide)
         if summand == "square":
             exact = code.fpext(values, wide)
@@ -163,19 +178,21 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
 
 @cache
 def compile_counts(bits: int) -> Callable[..., None]:
-    """(keys, marks, counts, table, rows, columns, width): how many keys are at most each mark.
+    """(keys, marks, counts, room, rows, columns, width): how many keys are at most each mark.
 
     A row of `marks` ascends, and ends in WINDOW or more of the greatest integer. `counts` is shaped
-    alike and starts as zeros. `table` is room for `width` + 2 counts.
+    alike and starts as zeros. `room` takes `columns` + 2 · `width` counts.
     """
     code, kind = Program(pointers=4, integers=3), ir.IntType(bits)
-    all_keys, all_marks, all_counts, table, rows, columns, width = code.function.args
+    all_keys, all_marks, all_counts, places, rows, columns, width = code.function.args
+    table = code.place(places, columns, _COUNT)
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
         counts = code.place(all_counts, code.mul(row, width), _COUNT)
         marks = _Marks(code, kind, code.place(all_marks, code.mul(row, width), kind), width, table)
         with code.if_then(code.icmp_signed(">", marks.count, INDEX(0))):
             marks.tabulate()
+            found = code.variable(INDEX(0))
             # Most keys lie beyond every mark. A mask picks out the others, with no branch for each.
             for start, stop, lanes in code.strips(INDEX(0), columns, 64):
                 with code.loop(start, stop, lanes) as column:
@@ -186,7 +203,11 @@ def compile_counts(bits: int) -> Callable[..., None]:
                         left = code.load(mask)
                         code.store(code.and_(left, code.sub(left, INDEX(1))), mask)
                         key = code.read(keys, code.add(column, code.cttz(left, _TRUE)), kind)
-                        _increment(code, counts, marks.below(key))
+                        code.write(places, code.load(found), code.trunc(marks.below(key), _COUNT))
+                        code.store(code.add(code.load(found), INDEX(1)), found)
+            # Apart from the searches, which would each wait to learn where the last one wrote.
+            with code.loop(INDEX(0), code.load(found)) as index:
+                _increment(code, counts, code.read(places, index, _COUNT))
             _accumulate(code, counts, marks.count)
         with code.loop(marks.count, width) as place:
             code.write(counts, place, code.trunc(columns, _COUNT))
@@ -207,8 +228,10 @@ class _Marks:
         zeros = self._search(self._kind(1), INDEX(0), code.sub(self.count, INDEX(1)))
         self._first = self._mark(code.add(zeros, code.lshr(code.sub(self.count, zeros), INDEX(7))))
         span = code.sext(code.sub(self.last, self._first), INDEX)
-        # The least shift that leaves no more buckets than marks.
-        self._shift = code.sub(INDEX(64), code.ctlz(code.udiv(span, self.count), _FALSE))
+        # The least shift that leaves at most two buckets for each mark.
+        self._shift = code.sub(
+            INDEX(64), code.ctlz(code.udiv(span, code.shl(self.count, INDEX(1))), _FALSE)
+        )
         buckets = code.add(self._bucket(self.last), INDEX(2))
         with code.loop(INDEX(0), buckets) as bucket:
             code.write(self._table, bucket, _COUNT(0))
@@ -230,10 +253,9 @@ class _Marks:
 
     def _bucket(self, key: Any) -> Any:
         code = self._code
-        bucket = code.ashr(code.sext(code.sub(key, self._first), INDEX), self._shift)
-        return code.add(
-            code.select(code.icmp_signed("<", bucket, INDEX(0)), INDEX(-1), bucket), INDEX(1)
-        )
+        above = code.sub(code.sext(key, INDEX), code.sext(self._first, INDEX))
+        bucket = code.add(code.lshr(above, self._shift), INDEX(1))
+        return code.select(code.icmp_signed("<", key, self._first), INDEX(0), bucket)
 
     def _entry(self, bucket: Any) -> Any:
         """How many marks lie in the buckets before this one."""

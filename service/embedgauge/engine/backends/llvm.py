@@ -84,8 +84,8 @@ class LlvmBackend(Backend):
         padding = marks.new_full((len(marks), WINDOW), torch.iinfo(marks.dtype).max)
         padded = torch.cat([marks, padding], dim=1)
         counts = torch.zeros_like(padded, dtype=torch.int32)
-        table = counts.new_empty(padded.shape[1] + 2)
-        arrays = map(address, (keys, padded, counts, table))
+        room = counts.new_empty(keys.shape[1] + 2 * padded.shape[1])
+        arrays = map(address, (keys, padded, counts, room))
         compile_counts(_bits(keys))(*arrays, *keys.shape, padded.shape[1])
         return counts[:, :-WINDOW]
 

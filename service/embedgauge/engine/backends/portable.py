@@ -81,8 +81,11 @@ class Backend:
         return torch.cat(over_rows(of, vectors))
 
     def root_sums(self, squares: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """The float64 sum of the square roots in each run of columns, given where the runs end."""
-        running = squares.sqrt().double().cumsum_(dim=1)
+        """The float64 sum of the square roots in each run of columns, given where the runs end.
+
+        A square below 0 counts as 0.
+        """
+        running = squares.clamp(min=0).sqrt_().double().cumsum_(dim=1)
         totals = running.gather(1, (ends - 1).expand(len(running), -1))
         return totals.diff(dim=1, prepend=torch.zeros_like(totals[:, :1]))
 
@@ -95,5 +98,5 @@ class Backend:
         kept.copy_(rivals.topk(kept.shape[1], dim=1, sorted=False).values)
 
     def count_at_most(self, keys: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
-        """How many of its row's keys are at most each mark. Both are naturals; marks ascend."""
+        """How many of its row's keys are at most each mark. Marks ascend, from 0 or more."""
         return torch.searchsorted(keys.sort(dim=1).values, marks.contiguous(), right=True)
