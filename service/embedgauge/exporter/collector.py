@@ -30,6 +30,7 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "batch_partitions": "Vectors for each row in the last batch",
     "batch_dimensions": "Dimensions of the last batch",
     "batch_classes": "Classes in the last batch",
+    "batch_documents": "Documents in the last batch's corpus",
     "collapsed": "1 if the last batch had collapsed to nearly one point",
     "degraded": "1 if the last conclusive verdict was degraded",
     "moved": "1 if the last batch had left the baseline's space",
@@ -124,7 +125,7 @@ def _last_batch(labels: dict[str, str], series: Series) -> Iterator[Point]:
     yield "collapsed", labels, series.is_collapsed
     yield "batch_interval_seconds", labels, series.interval
     for axis, size in series.batch:
-        if size is not None:
+        if size is not None and axis != "queries":  # Those are its rows.
             yield f"batch_{axis}", labels, size
     for event, when in series.last_events.items():
         yield f"last_{event}_timestamp_seconds", labels, when
