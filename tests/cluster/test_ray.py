@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import httpx2
+import numpy as np
 import psutil
 import pytest
 
@@ -92,6 +93,14 @@ def test_routes_and_metrics_are_as_on_local_workers(rig):
     pair = as_npz(**SMALL, candidate=SMALL["embeddings"])
     assert http.post("/compare", content=pair, headers=NPZ).json()["outcome"] == "pass"
     assert rig.post({"embeddings": SMALL["embeddings"][:0]}).status_code == 422
+
+
+def test_a_long_job_reaches_a_worker_that_cannot_see_the_spool(rig):
+    """Its upload takes more than one piece."""
+    wide = {"embeddings": np.tile(SMALL["embeddings"], 600), "labels": SMALL["labels"]}
+    with embedgauge.Client(rig.server.url) as client:
+        run = client.run(client.score(**wide, wait=False).id, wait=True)
+    assert_right(httpx2.Response(200, json=run.result.model_dump()), wide)
 
 
 def test_the_front_has_no_torch_and_logs_only_its_own_lines(rig):

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,8 +16,14 @@ import pytest
 
 import embedgauge
 from embedgauge.cli.main import main
-from embedgauge.client import AsyncClient, Client
+from embedgauge.client import AsyncClient, Client, calls
+from embedgauge.engine.compute import Compute
 from embedgauge.errors import JobCancelledError, NotFoundError
+from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.job import Job, Upload
+from embedgauge.jobs.operations import run_job
+from embedgauge.wire.options import Options
+from embedgauge.workers import frames
 from tests.support.bodies import NPZ, as_json, as_npz, clusters
 from tests.support.databases import postgres
 from tests.support.faults import Faults, workers_of
@@ -213,6 +220,45 @@ def test_the_client_and_the_commands_take_large_input_by_themselves(rig, tmp_pat
     baseline, result = map(json.loads, capsys.readouterr().out.splitlines())
     assert baseline["batch"]["rows"] == result["batch"]["rows"] == len(labels)
     assert result["verdict"]["status"] == "ok"
+
+
+def test_a_large_search_is_a_long_job_too(rig):
+    draw = np.random.default_rng(0)
+    corpus = draw.random((45_000, 128), np.float32)
+    search = {"queries": corpus[:20] + draw.normal(0, 0.5, (20, 128)), "corpus": corpus}
+    search["qrels"] = {str(query): {str(query): 1} for query in range(20)}
+    run = rig.client.run(rig.client.score(**search, wait=False).id, wait=True)
+    assert values(run.result) == pytest.approx(values(embedgauge.score(**search)))
+    assert rig.server.metric("embedgauge_batch_documents") == len(corpus)
+    many = {"queries": np.ones((10_001, 1)), "corpus": np.ones((500_000, 1)), "qrels": {0: {0: 1}}}
+    assert calls.score(**many).is_long
+    assert calls.score(model="m", inputs=["text"] * 2001).is_long
+    assert not calls.score(model="m", inputs=["text"] * 2000).is_long
+
+
+def test_a_worker_lets_go_of_an_upload_once_it_is_read():
+    vectors = np.random.default_rng(0).random((64, 16_384), np.float32)
+    labels, held = np.arange(64) % 4, []
+
+    def note(progress):
+        by_file = tracemalloc.take_snapshot().statistics("filename")
+        held.append(sum(s.size for s in by_file if s.traceback[0].filename == frames.__file__))
+        raise InterruptedError
+
+    upload = Upload(NPZ["Content-Type"], as_npz(embeddings=vectors, labels=labels))
+    job = Job("score", upload, Options())
+    line = io.BufferedReader(io.BytesIO(b"".join(frames._parts(job))))
+    embedgauge.score(**BATCH)  # Imports are slow under the tracer.
+    tracemalloc.start()
+    try:
+        job = frames.receive(line)
+        with pytest.raises(InterruptedError):
+            note(0)
+        with pytest.raises(InterruptedError):
+            run_job(job, JobContext(compute=Compute("cpu", note)))
+    finally:
+        tracemalloc.stop()
+    assert held[0] > vectors.nbytes > 100 * held[1]
 
 
 def test_a_waiting_client_hears_of_a_cancellation(rig):

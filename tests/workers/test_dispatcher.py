@@ -135,7 +135,9 @@ async def test_errors_keep_their_kind_and_cost_no_worker(rig):
         await rig.submit({"embeddings": np.full((3, 2), np.nan)}, encoder="nan")
     assert refusal.value.encoder == "nan"
     with pytest.raises(StorageError, match="the disk failed"):
-        await rig.submit(encoder="bad-disk")
+        await rig.submit(encoder="bad-disk", require_baseline="true")
+    (notice,) = (await rig.submit(encoder="bad-disk")).reply.warnings
+    assert (notice.code, notice.message.endswith("the disk failed")) == ("not_judged", True)
     with pytest.raises(DeviceError, match="cpu ran out of memory"):
         await rig.submit(version="out-of-memory")
     assert await rig.at_rest() == workers
@@ -294,7 +296,7 @@ async def test_workers_that_died_idle_fail_no_job(rig):
         worker.suspend()
     job = rig.submit()
     for _ in range(2):
-        (slot,) = await until(lambda: [s for s in rig.pool._roster.slots if s.status().busy])
+        (slot,) = await until(lambda: [s for s in rig.pool._scheduler.slots if s.status().busy])
         doomed = slot.worker
         doomed._link.kill()
         await until(lambda doomed=doomed: doomed.exit_reason)

@@ -10,6 +10,7 @@ import numpy as np
 
 from embedgauge.api import Baseline
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
+from embedgauge.batch.search import SearchBatch
 from embedgauge.errors import NonFiniteError, NotFoundError, quote
 from embedgauge.jobs.data import read_batch, read_candidate
 from embedgauge.jobs.job import (
@@ -39,6 +40,9 @@ _NO_LIMITS = Limits(max_body_bytes=sys.maxsize, max_vectors=sys.maxsize, max_dim
 # Past either, an evaluation is sent as a long job. Both are half of what a request may hold.
 _LONG_VECTORS = DEFAULT_LIMITS.max_vectors // 2
 _LONG_BYTES = DEFAULT_LIMITS.max_body_bytes // 2
+# A request's deadline may pass before a CPU has run a model over more, or searched so many pairs.
+_LONG_INPUTS = 2_000
+_LONG_PAIRS = _LONG_VECTORS**2 // 2
 _ROUTES = {
     "score": ("POST", "score"),
     "compare": ("POST", "compare"),
@@ -228,7 +232,7 @@ def submit(job: Job, *, wait: bool = True) -> Call[Any]:
     """Any of the evaluations. Its data is checked here first, so that a fault costs no upload."""
     assert not isinstance(job.data, Upload)
     try:
-        body, noticed, vectors = _body_of(job, job.data)
+        body, noticed, is_slow = _body_of(job, job.data)
     except NonFiniteError as error:
         if job.operation == "compare":
             raise
@@ -245,7 +249,7 @@ def submit(job: Job, *, wait: bool = True) -> Call[Any]:
     route, query = _ROUTES[job.operation], query_of(job.options)
     if not wait:
         return Call(*route, Run.model_validate_json, query, body, is_long=True)
-    is_long = vectors > _LONG_VECTORS or body.size > _LONG_BYTES
+    is_long = is_slow or body.size > _LONG_BYTES
     return Call(*route, read, query, body, is_long=is_long, follows=is_long)
 
 
@@ -258,17 +262,19 @@ def refuse(error: NonFiniteError, encoder: str) -> Call[NoReturn]:
     return Call("POST", "refusals", read, {"encoder": encoder, "code": error.code})
 
 
-def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str], int]:
-    """With the warnings of reading, which the service cannot see, and the count of its vectors."""
+def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str], bool]:
+    """With the warnings of reading, which the service cannot see, and whether it will take long."""
     if "file" in data:
-        return Body(FILE_TYPE, data["file"]), {}, 0
+        return Body(FILE_TYPE, data["file"]), {}, False
     batch = read_batch(data, job.options, _NO_LIMITS, _leave_to_the_service)
     vectors = batch.rows * BatchShape.of(batch).partitions
+    documents = batch.documents if isinstance(batch, SearchBatch) else 0
     if data.get("model") is not None:
-        return fields_body(data, job.options.ignore_labels), {}, vectors
+        return fields_body(data, job.options.ignore_labels), {}, vectors + documents > _LONG_INPUTS
+    is_slow = vectors > _LONG_VECTORS or vectors * documents > _LONG_PAIRS
     if job.operation != "compare":
-        return vectors_body(batch), batch.warnings, vectors
-    return vectors_body(batch, read_candidate(data, batch, job.options, _NO_LIMITS)), {}, vectors
+        return vectors_body(batch), batch.warnings, is_slow
+    return vectors_body(batch, read_candidate(data, batch, job.options, _NO_LIMITS)), {}, is_slow
 
 
 def _leave_to_the_service(model: Any, inputs: dict[str, list[Any]]) -> dict[str, Any]:

@@ -157,7 +157,8 @@ class Exchange(Generic[T]):
 
     def _is_transient(self, answer: Answer) -> bool:
         if isinstance(answer, httpx2.Response):
-            return answer.status_code in _TRANSIENT
+            # Asking after a run costs nothing, whatever a proxy made of a restart.
+            return answer.status_code in _TRANSIENT or bool(self._run and answer.is_server_error)
         # After a read timeout the service is probably still at work on the batch.
         is_late = isinstance(answer, httpx2.ReadTimeout)
         return isinstance(answer, httpx2.TransportError) and not is_late

@@ -238,6 +238,7 @@ class Probe:
             logging.INFO if status == "ok" else logging.WARNING,
             "Probe ran" if run.success else "Probe failed",
             extra={"probe": self._spec.name, "verdict": status}
+            | {**self._options.series, "run_id": run.result and run.result.run_id}
             | run.model_dump(include={"seconds", "code", "detail"}),
         )
 

@@ -5,7 +5,8 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 
 from embedgauge.errors import EmbedgaugeError, NotFoundError, StorageError, quote
 from embedgauge.exporter.monitor import Monitor
-from embedgauge.jobs.job import Job, Outcome
+from embedgauge.jobs.job import Job, Outcome, Upload
 from embedgauge.storage import runs as stored
 from embedgauge.storage.database import Row, delete
 from embedgauge.storage.store import Store
@@ -22,10 +23,12 @@ from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Notice, Problem, with_notices
 from embedgauge.wire.result import ScoreResult
-from embedgauge.wire.runs import Result, Run, RunList, RunPoint, RunQuery
+from embedgauge.wire.runs import Result, Run, RunList, RunPoint, RunQuery, status_of
 from embedgauge.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
+# Whose job the task has in hand. Each line that it logs, a worker's fault included, says so.
+log_facts: ContextVar[Mapping[str, str] | None] = ContextVar("log_facts", default=None)
 
 _T = TypeVar("_T")
 # Writes in the transaction that keeps a result. If it raises, nothing is kept.
@@ -35,6 +38,8 @@ _PRUNE_SECONDS = 600
 _REMOVED_AT_ONCE = 500
 # Room is counted again once this share of it has been written, and freed to as much below full.
 _SLACK = 0.05
+# Healthy runs keep this share of the room. Or, after a long fault, each would go as it came.
+_HEALTHY_SHARE = 0.1
 
 
 def run_id_of(key: str | None, kind: str, options: Options) -> str:
@@ -43,6 +48,12 @@ def run_id_of(key: str | None, kind: str, options: Options) -> str:
         return secrets.token_hex(12)
     named = repr((key, kind, *options.series.values()))
     return hashlib.blake2b(named.encode(), digest_size=12).hexdigest()
+
+
+def named_in(job: Job) -> dict[str, str]:
+    """Its series, as far as that is known: an upload may yet name what its query does not."""
+    given = job.options.model_fields_set if isinstance(job.data, Upload) else job.options.series
+    return {name: value for name, value in job.options.series.items() if name in given}
 
 
 class Runs:
@@ -60,13 +71,20 @@ class Runs:
         self, job: Job, key: str | None = None, *, also: Also | None = None
     ) -> ScoreResult | Comparison:
         """Runs a score or compare job, and records its outcome."""
-        return await self.record(await self.work(job), key, also=also)
+        reply = await self.record(await self.work(job), key, also=also)
+        facts = {"run_id": reply.run_id, "source": job.options.source, "verdict": status_of(reply)}
+        logger.info("Run done", extra=job.options.series | facts)
+        return reply
 
     async def work(self, job: Job) -> Outcome:
         """The first half of `evaluate`. Cancelling it stops the worker."""
         if job.options.record:
             job = replace(job, diagnose=job.diagnose or "bad news")
-        return await self._pool.run(job)
+        earlier = log_facts.set(named_in(job))
+        try:
+            return await self._pool.run(job)
+        finally:
+            log_facts.reset(earlier)
 
     async def record(
         self, outcome: Outcome, key: str | None = None, *, also: Also | None = None
@@ -105,6 +123,7 @@ class Runs:
         run_id = run_id_of(None, "score", options)
         columns = {**stored.owner_columns(options), **stored.failure_columns(Problem.of(error))}
         await self._monitor.write(partial(stored.add, run_id=run_id, kind="score", columns=columns))
+        logger.warning("Run failed", extra=options.series | {"run_id": run_id, "code": error.code})
         return run_id
 
     def columns(self, result: Result, outcome: Outcome) -> Row:
@@ -153,8 +172,14 @@ class Runs:
         """In short transactions, so that no request waits long for its turn to write."""
         while old := self._read(stored.expired, time.time() - self._ttl, _REMOVED_AT_ONCE):
             self._remove(old)
-        excess = self._read(stored.used_bytes) - (1 - _SLACK) * self._max_bytes
-        while excess > 0 and (candidates := self._read(stored.least_worth, _REMOVED_AT_ONCE)):
+        healthy, bad = (self._read(stored.used_bytes, bad_news) for bad_news in (False, True))
+        excess = healthy + bad - (1 - _SLACK) * self._max_bytes
+        spared = max(min(excess, healthy - _HEALTHY_SHARE * self._max_bytes), 0)
+        self._make_room(spared, bad_news=False)
+        self._make_room(excess - spared, bad_news=True)
+
+    def _make_room(self, excess: float, *, bad_news: bool) -> None:
+        while excess > 0 and (candidates := self._read(stored.oldest, bad_news, _REMOVED_AT_ONCE)):
             chosen = []
             for position, size in candidates:
                 if excess > 0:

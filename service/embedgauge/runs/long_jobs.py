@@ -33,7 +33,7 @@ from embedgauge.errors import (
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.jobs.job import Job, Outcome, Upload
 from embedgauge.jobs.operations import OPERATIONS
-from embedgauge.runs.history import Runs, run_id_of
+from embedgauge.runs.history import Runs, log_facts, named_in, run_id_of
 from embedgauge.storage import runs as stored
 from embedgauge.storage.database import Row
 from embedgauge.storage.store import Store
@@ -243,7 +243,7 @@ class LongJobs:
     async def _tend(self) -> None:
         # In this order, a file that is not being received has its job in the database, if any.
         files = await asyncio.to_thread(self.spool.look)
-        settled = files.keys() - self._receiving
+        settled = (files.keys() | self.spool.sizes.keys()) - self._receiving
         jobs, alive = await asyncio.to_thread(self._read_jobs)
         await self._adopt([job for job in jobs if job.holder not in alive], files)
         mine = {job.id: job for job in jobs if job.holder == self._me}
@@ -285,23 +285,24 @@ class LongJobs:
         self._tasks[held].add_done_callback(forget)
 
     async def _see_through(self, held: _Held, row: Any) -> None:
-        facts: dict[str, str | None] = {"run_id": held.id, "kind": row.kind}
+        log_facts.set(facts := {"run_id": held.id, "kind": row.kind})
         with suppress(_NotOursError):
             try:
                 job = self._job_of(row)
-                facts |= job.options.series
+                facts |= named_in(job)
                 async with self._small if job.is_small else self._large:
                     outcome = await self._work(held, job)
+                facts |= outcome.options.series
                 await _until_stored(partial(self._finish, held.id, outcome))
-                facts |= {**outcome.options.series, "verdict": status_of(outcome.reply)}
-                logger.info("Job done", extra=facts)
+                logger.info("Run done", extra={"verdict": status_of(outcome.reply)})
             except _NotOursError:
                 raise
             except Exception as fault:
                 error = _as_known(fault)
                 end = partial(self._end, held.id, stored.failure_columns(Problem.of(error)))
-                self._monitor.count_refusal(error.encoder or facts.get("encoder"), error.code)
-                logger.warning("Job failed", extra=facts | {"code": error.code})
+                encoder = error.encoder or facts.get("encoder")
+                self._monitor.count_refusal(encoder, error.code)
+                logger.warning("Run failed", extra={"encoder": encoder, "code": error.code})
                 await _until_stored(partial(self._monitor.write, end))
         self._runs.prune_if_due()
 

@@ -6,6 +6,8 @@ import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from embedgauge.runs.history import log_facts
+
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _NOT_EXTRA = {*logging.makeLogRecord({}).__dict__, "message", "asctime", "color_message"}
@@ -18,6 +20,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage().strip(),
             "request_id": request_id.get(),
+            **(log_facts.get() or {}),
         }
         line |= {name: value for name, value in vars(record).items() if name not in _NOT_EXTRA}
         if record.exc_info and (error := record.exc_info[1]):

@@ -4,7 +4,8 @@ import time
 import zlib
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from itertools import combinations
+from typing import Any, get_args
 
 import sqlalchemy as sa
 
@@ -21,14 +22,18 @@ from embedgauge.wire.runs import (
     RunList,
     RunPoint,
     RunQuery,
+    RunStatus,
+    State,
     is_bad_news,
 )
 from embedgauge.wire.verdict import BaselineInfo
 
-_FILTERS = ("encoder", "version", "dataset", "status", "state")
-_INDEXED = (*([name] for name in _FILTERS), *(["encoder", name] for name in _FILTERS[1:4]))
+_NAMES = ("encoder", "version", "dataset")
+# Each set of names has an index, by outcome and then by time. A page merges the newest of each
+# outcome that it asks for, so whatever the filters, it reads no run that they reject.
+_INDEXED = [names for size in range(len(_NAMES) + 1) for names in combinations(_NAMES, size)]
 # What a run takes besides its texts and payloads: its numbers, and its entry in each index.
-_OVERHEAD_BYTES = 400
+_OVERHEAD_BYTES = 450
 _RESULTS: dict[str, type[Result]] = {
     "score": ScoreResult,
     "compare": Comparison,
@@ -46,7 +51,8 @@ RUNS = sa.Table(
         autoincrement=False,
     ),
     sa.Column("id", sa.Text, nullable=False, unique=True),
-    *(sa.Column(name, sa.Text, nullable=name == "status") for name in ("kind", *_FILTERS)),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("kind", *_NAMES, "state")),
+    sa.Column("status", sa.Text),
     sa.Column("progress", sa.Double, nullable=False),
     sa.Column("source", sa.Text),
     sa.Column("drifted", sa.Boolean),
@@ -60,9 +66,16 @@ RUNS = sa.Table(
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("result", sa.LargeBinary),
     sa.Column("record", sa.LargeBinary),
-    *(sa.Index(f"runs_by_{'_'.join(names)}", *names, "position") for names in _INDEXED),
     sa.Index("runs_by_worth", "bad_news", "position", "size"),
 )
+_OUTCOME = sa.func.coalesce(RUNS.c.status, RUNS.c.state)
+for _names in _INDEXED:
+    sa.Index(
+        "_".join(["runs_by", *_names, "outcome"]),
+        *(RUNS.c[name] for name in _names),
+        _OUTCOME,
+        RUNS.c.position,
+    )
 JOBS = sa.Table(
     "jobs",
     TABLES,
@@ -133,9 +146,9 @@ def add(connection: sa.Connection, run_id: str, kind: str, columns: Row) -> bool
 
 def size_of(columns: Row) -> int:
     """Names count once for the row, and once for each index that holds them."""
-    copies = {name: 1 + sum(name in names for names in _INDEXED) for name in _FILTERS}
     return _OVERHEAD_BYTES + sum(
-        len(value) * copies.get(name, 1)
+        len(value.encode() if isinstance(value, str) else value)
+        * (1 + len(_INDEXED) // 2 * (name in _NAMES))
         for name, value in columns.items()
         if isinstance(value, str | bytes)
     )
@@ -184,20 +197,21 @@ def history(connection: sa.Connection, query: RunQuery) -> list[RunPoint]:
     return [_point(row) for row in _newest(connection, query, history=True)[: query.limit]][::-1]
 
 
-def used_bytes(connection: sa.Connection) -> int:
-    return int(connection.execute(sa.select(sa.func.sum(RUNS.c.size))).scalar() or 0)
+def used_bytes(connection: sa.Connection, bad_news: bool) -> int:
+    used = sa.select(sa.func.sum(RUNS.c.size)).where(RUNS.c.bad_news == bad_news)
+    return int(connection.execute(used).scalar() or 0)
 
 
-def expired(connection: sa.Connection, oldest: float, most: int) -> Sequence[int]:
+def expired(connection: sa.Connection, before: float, most: int) -> Sequence[int]:
     """The positions of some runs from before that time."""
-    old = sa.select(RUNS.c.position).where(RUNS.c.position < _position(oldest), _HAS_ENDED)
+    old = sa.select(RUNS.c.position).where(RUNS.c.position < _position(before), _HAS_ENDED)
     return connection.execute(old.order_by(RUNS.c.position).limit(most)).scalars().all()
 
 
-def least_worth(connection: sa.Connection, most: int) -> Sequence[Any]:
-    """The position and size of the next runs to make room: the healthy, then the oldest."""
-    query = sa.select(RUNS.c.position, RUNS.c.size).where(_HAS_ENDED)
-    return connection.execute(query.order_by(RUNS.c.bad_news, RUNS.c.position).limit(most)).all()
+def oldest(connection: sa.Connection, bad_news: bool, most: int) -> Sequence[Any]:
+    """The position and size of those that have ended."""
+    query = sa.select(RUNS.c.position, RUNS.c.size).where(RUNS.c.bad_news == bad_news, _HAS_ENDED)
+    return connection.execute(query.order_by(RUNS.c.position).limit(most)).all()
 
 
 def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
@@ -206,25 +220,42 @@ def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
 
 def _newest(connection: sa.Connection, query: RunQuery, *, history: bool) -> Sequence[Any]:
     """One more than the limit, which shows whether there is another page."""
-    given = query.model_dump(include=set(_FILTERS), exclude_none=True)
+    given = query.model_dump(include=set(_NAMES), exclude_none=True)
     bounds = {
         "first": _position(query.since or 0),
         "before": int(query.cursor or _position(float("inf"))),
         "most": query.limit + 1,
     }
-    return connection.execute(_listing(tuple(given), history), given | bounds).all()
+    listing = _listing(tuple(given), query.status, query.state, history)
+    return [] if listing is None else connection.execute(listing, given | bounds).all()
 
 
 @cache
-def _listing(filters: tuple[str, ...], history: bool) -> sa.Select[Any]:
-    query = sa.select(*_INFO).where(
-        *(RUNS.c[name] == sa.bindparam(name) for name in filters),
+def _listing(
+    names: tuple[str, ...], status: str | None, state: str | None, history: bool
+) -> sa.Select[Any] | None:
+    """None where no run can match: only one that is done has a status."""
+
+    def newest(query: Any) -> Any:
+        return query.order_by(sa.desc("position")).limit(sa.bindparam("most")).subquery().select()
+
+    states = {each: each for each in get_args(State)} | dict.fromkeys(get_args(RunStatus), "done")
+    matching = sa.select(RUNS.c.position).where(
+        *(RUNS.c[name] == sa.bindparam(name) for name in names),
         RUNS.c.position >= sa.bindparam("first"),
         RUNS.c.position < sa.bindparam("before"),
+        *[RUNS.c.recorded] * history,
     )
-    if history:
-        query = query.add_columns(RUNS.c.baseline, RUNS.c.result).where(RUNS.c.recorded)
-    return query.order_by(RUNS.c.position.desc()).limit(sa.bindparam("most"))
+    parts = [
+        newest(matching.where(outcome == _OUTCOME))
+        for outcome, its_state in states.items()
+        if status in (None, outcome) and state in (None, its_state)
+    ]
+    if not parts:
+        return None
+    query = sa.select(*_INFO, *[RUNS.c.baseline, RUNS.c.result] * history)
+    chosen = RUNS.c.position.in_(newest(sa.union_all(*parts)))
+    return query.where(chosen).order_by(RUNS.c.position.desc())
 
 
 def _position(seconds: float) -> int:

@@ -1,0 +1,201 @@
+"""What is kept of a run, how it is found again, and when it goes."""
+
+import asyncio
+import json
+import os
+import random
+import time
+import zlib
+from itertools import product
+
+import numpy as np
+import pytest
+
+from embedgauge.cli.main import main
+from embedgauge.client import AsyncClient, Client
+from embedgauge.errors import EmbedgaugeError, InvalidOptionError, NotFoundError
+from embedgauge.runs.history import Runs
+from embedgauge.storage import runs as stored
+from embedgauge.storage.store import Store
+from embedgauge.wire.runs import RunQuery
+from tests.support.bodies import clusters
+from tests.support.databases import state  # noqa: F401
+from tests.support.faults import Faults
+from tests.support.server import serve, wait_until
+
+HEALTHY, WORSE = clusters(1), clusters(1, spread=0.9)
+SERIES = {"encoder": "e", "version": "v", "dataset": "d"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("history")
+    with serve(folder, env=Faults(folder).environment) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.url) as client:
+        client.set_baseline(**clusters(0, 1024), encoder="judged")
+        yield client
+
+
+def test_a_run_is_its_reply_and_bad_news_is_explained_unasked(client):
+    healthy = client.score(**HEALTHY, encoder="judged", source="https://ci.example/7")
+    run = client.run(healthy.run_id)
+    assert (run.result, run.status, run.source) == (healthy, "ok", "https://ci.example/7")
+    assert run.result.explanation is None
+
+    worse = client.score(**WORSE, encoder="judged")
+    asked = client.score(**WORSE, encoder="judged", explain=True, record=False)
+    assert (worse.explanation, asked.run_id) == (None, None)
+    assert client.run(worse.run_id).result.explanation == asked.explanation
+    assert [run.id for run in client.runs(encoder="judged").runs] == [worse.run_id, healthy.run_id]
+
+    gate = client.compare(HEALTHY["embeddings"], WORSE["embeddings"], HEALTHY["labels"])
+    assert [run.id for run in client.runs(status="fail").runs] == [gate.run_id]
+    assert client.run(gate.run_id).result == gate
+
+
+def test_no_vector_is_kept(client, server):
+    run_id = client.score(**WORSE, encoder="judged", version="private").run_id
+    with Store(server.log_file.parent / "state") as store, store.database.reading() as connection:
+        row = connection.execute(stored.RUNS.select().where(stored.RUNS.c.id == run_id)).one()
+    kept = zlib.decompress(row.result) + (row.record or b"")
+    assert not any(vector[:2].tobytes() in kept for vector in WORSE["embeddings"])
+    assert not any(f"{value:.6f}"[:-1].encode() in kept for value in WORSE["embeddings"][0])
+
+
+def test_the_async_client_pages_through_runs(server):
+    async def use():
+        async with AsyncClient(server.url) as client:
+            begun = [await client.score(**HEALTHY, encoder="paged", wait=False) for _ in range(3)]
+            ended = [await client.run(run.id, wait=True) for run in begun]
+            first = await client.runs(encoder="paged", limit=2)
+            return ended, first, await client.runs(encoder="paged", limit=2, cursor=first.next)
+
+    ended, first, last = asyncio.run(use())
+    assert [run.result.batch.rows for run in ended] == [256] * 3
+    assert [run.id for run in first.runs + last.runs] == [run.id for run in ended[::-1]]
+    assert last.next is None
+
+
+@pytest.mark.parametrize(
+    "query", [{"status": "bad"}, {"limit": 0}, {"cursor": "1 OR 1"}, {"since": "yesterday"}]
+)
+def test_a_bad_query_is_refused(client, query):
+    with pytest.raises(InvalidOptionError, match=next(iter(query))):
+        client.runs(**query)
+
+
+def test_the_commands_list_show_and_cancel(client, server, capsys):
+    def command(*words):
+        status = main(["runs", *words, "--url", server.url])
+        return status, "".join(capsys.readouterr())
+
+    worse = client.score(**WORSE, encoder="judged", version="[red]v9").run_id
+    status, listed = command("list", "--version=[red]v9", "--since=2020-01-01")
+    assert (status, worse in listed, "[red]v9" in listed) == (0, True, True)
+    status, shown = command("show", worse)
+    assert (status, "degraded" in shown.lower()) == (1, True)
+    assert command("cancel", worse)[0] == command("show", "unknown")[0] == 2
+
+    held = client.score(**HEALTHY, version="hold", wait=False).id
+    assert command("show", held)[0] == 3
+    assert command("cancel", held) == (0, f"Cancelled the run {held}.\n\n")
+    status, shown = command("show", held, "--json")
+    assert (status, json.loads(shown)["state"]) == (2, "cancelled")
+
+
+def test_log_lines_say_whose_run_it_was(client, server):
+    def lines(**wanted):
+        parsed = (json.loads(line) for line in server.log.splitlines())
+        return [line for line in parsed if wanted.items() <= line.items()]
+
+    run_id = client.score(**HEALTHY, **SERIES).run_id
+    wait_until(lambda: lines(message="Request", run_id=run_id, **SERIES))
+    run_id = client.score(**HEALTHY, **SERIES, wait=False).id
+    wait_until(lambda: lines(message="Run done", run_id=run_id, **SERIES))
+
+    buggy = SERIES | {"version": "bug"}
+    with pytest.raises(EmbedgaugeError, match="KeyError"):
+        client.score(**HEALTHY, **buggy)
+    assert lines(level="error", **buggy)
+    run = client.run(client.score(**HEALTHY, **buggy, wait=False).id, wait=True)
+    assert run.problem.code == "internal"
+    (cause,) = lines(level="error", run_id=run.id, **buggy)
+    assert "KeyError" in cause["message"]
+
+
+def add(store, runs):
+    with store.database.writing() as connection:
+        for run_id, columns in runs.items():
+            stored.add(connection, run_id, "score", SERIES | {"state": "done"} | columns)
+
+
+def kept(runs):
+    return [run.id for run in runs.list(RunQuery(limit=1000)).runs][::-1]
+
+
+def test_every_filter_finds_what_a_scan_would(state):  # noqa: F811
+    draw = random.Random(0)
+    outcomes = [("done", "ok"), ("done", "fail"), ("done", None), ("failed", None)]
+    made = {
+        f"r{number}": {name: draw.choice("ab") for name in SERIES}
+        | dict(zip(("state", "status"), draw.choice(outcomes), strict=True))
+        for number in range(120)
+    }
+    choices = dict.fromkeys(SERIES, (None, "a"))
+    choices |= {"status": (None, "fail"), "state": (None, "done", "failed")}
+    with Store(state) as store:
+        add(store, made)
+        runs = Runs(store, None, None, ttl=1e6, max_bytes=1 << 30)
+        for values in product(*choices.values()):
+            given = {name: value for name, value in zip(choices, values, strict=True) if value}
+            pages = [runs.list(RunQuery(**given, limit=17))]
+            while pages[-1].next:
+                pages.append(runs.list(RunQuery(**given, limit=17, cursor=pages[-1].next)))
+            expected = [key for key, columns in made.items() if given.items() <= columns.items()]
+            assert [run.id for page in pages for run in page.runs] == expected[::-1], given
+        assert len(runs.list(RunQuery(since=runs.get("r100").created)).runs) == 20
+
+
+def test_old_runs_go_unless_they_have_not_ended(state, monkeypatch):  # noqa: F811
+    with Store(state) as store:
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time_ns", lambda: 10**18)
+            add(store, {"old": {}, "bad": {"bad_news": True}, "slow": {"state": "running"}})
+        add(store, {"new": {}})
+        runs = Runs(store, None, None, ttl=3600, max_bytes=1 << 30)
+        runs.prune()
+        assert kept(runs) == ["slow", "new"]
+        with pytest.raises(NotFoundError, match="may have been removed"):
+            runs.get("old")
+
+
+def test_the_oldest_healthy_runs_make_room_and_the_disk_gets_it_back(tmp_path):
+    payload = {"record": os.urandom(100_000)}
+    with Store(tmp_path) as store:
+        add(store, {f"bad{n}": payload | {"bad_news": True} for n in range(20)})
+        add(store, {f"ok{n}": payload for n in range(180)})
+        runs = Runs(store, None, None, ttl=1e6, max_bytes=5_000_000)
+        runs.prune()
+        assert kept(runs) == [f"bad{n}" for n in range(20)] + [f"ok{n}" for n in range(153, 180)]
+        assert 4_500_000 < max(path.stat().st_size for path in tmp_path.iterdir()) < 5_200_000
+
+        # A long fault does not push out the newest healthy runs, nor the result of a long job.
+        add(store, {f"bad{n}": payload | {"bad_news": True} for n in range(20, 100)})
+        runs.prune()
+        assert kept(runs) == [f"ok{n}" for n in range(176, 180)] + [
+            f"bad{n}" for n in range(58, 100)
+        ]
+
+
+def test_a_server_keeps_to_its_room_by_itself(tmp_path):
+    vectors = np.eye(4)
+    with serve(tmp_path, "--max-run-bytes=20000") as server, Client(server.url) as client:
+        first, *_, last = (client.score(vectors).run_id for _ in range(60))
+        wait_until(lambda: len(client.runs(limit=100).runs) < 30)
+        assert client.runs().runs[0].id == last
+        assert server.http.get(f"/runs/{first}").status_code == 404
