@@ -1,34 +1,28 @@
-import shutil
+import re
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import embedgauge
 from embedgauge.batch import make_batch
-from embedgauge.engine.compute import CPU
-from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.scoring import score_batch
+from embedgauge.cli.main import main
+from embedgauge.report import printable, wording
 from embedgauge.report.page import ScoreReport, comparison_report
-from embedgauge.report.sketch import sketch
-from embedgauge.verdict.baseline import Baseline
-from embedgauge.verdict.build import build_baseline
-from embedgauge.wire.options import Options
+from embedgauge.report.sketch import from_record, sketches_of, to_record
+from tests.support.browser import ODD, check_layout
 from tests.support.coverage import Case, sample, unit
 
-ODD = '</title><img src=x onerror="document.title=1">&amp;{{7*7}}'
-QUIET = "gpu quic background-networking component-update sync"
 VECTORS, NOISY, LABELS = sample(Case(300, 10, "noise"), 0)
-RUINED = unit(VECTORS + 0.3 * np.random.default_rng(0).normal(size=VECTORS.shape))
+SCRIPTS = ["می\u200cروم", "返品\u3000手続き", "👩\u200d💻", "no\u00a0break", "🫩"]
+
+
+def noisy(vectors, amount):
+    return unit(vectors + amount * np.random.default_rng(0).normal(size=vectors.shape))
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on PATH")
-    flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET.split())]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags, timeout=240_000)
+def baseline():
+    return embedgauge.Baseline(VECTORS, LABELS)
 
 
 @pytest.fixture
@@ -40,40 +34,52 @@ def show(browser, tmp_path):
     page.on("request", lambda request: requests.append(request.url))
 
     def open_page(html):
-        path = tmp_path / "report.html"
+        path = tmp_path / "shown.html"
         path.write_text(html, encoding="utf-8")
         page.goto(path.as_uri())
-        assert (complaints, requests) == ([], [path.as_uri()])
-        for width in (400, 1200):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert (complaints, set(requests)) == ([], {path.as_uri()})
+        assert page.locator("script").count() == 0
+        assert re.search(r"Report made 20\d\d-", page.inner_text(".bar"))
+        check_layout(page)
         return page
 
     yield open_page
     page.close()
 
 
-def report_of(vectors, labels=None, **options):
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Gives the exit status, and the report where one was asked for."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EMBEDGAUGE_STATE", str(tmp_path / "state"))
+    report = tmp_path / "r.html"
+    return lambda line: (main(line.split()), report.exists() and report.read_text("utf-8"))
+
+
+def report_of(vectors, labels=None, ids=None, **options):
     report = ScoreReport()
-    result = embedgauge.score(vectors, labels, explain=True, **options)
+    result = embedgauge.score(vectors, labels, ids=ids, explain=True, **options)
     report.add("file", result, make_batch(vectors, labels))
     return report.html()
+
+
+def gate_of(current, candidate, labels=None, **options):
+    found = embedgauge.compare(current, candidate, labels, **options)
+    batches = make_batch(current, labels), make_batch(candidate)
+    return found, comparison_report(found, *batches, names=("old", ODD))
 
 
 @pytest.mark.parametrize("classes", [10, 77])
 def test_a_comparison_shows_both_encoders_and_keeps_text_as_text(show, classes):
     current, _, codes = sample(Case(400, classes, "noise"), 0)
-    candidate = current + 0.3 * np.random.default_rng(0).normal(size=current.shape)
     labels = [f"{ODD}{code}" for code in codes]
-    found = embedgauge.compare(current, candidate, labels, scores="map_at_r")
-    batches = make_batch(current, labels), make_batch(candidate)
-    page = show(comparison_report(found, *batches, names=("old", ODD)))
+    found, html = gate_of(current, noisy(current, 0.3), labels, scores="map_at_r")
+    page = show(html)
 
     assert page.inner_text("h1") == "Fail"
     assert page.title() == f"Fail: {ODD} · embedgauge"
-    assert f"{found.scores['map_at_r'].candidate:.4f}" in page.inner_text("tr.gate")
+    assert f"{found.scores['map_at_r'].candidate:.4f}" in page.inner_text("tr:has-text('decides')")
     assert page.inner_text("td.text") == found.worse_classes[0].label
-    assert page.locator("img, script").count() == 0
     assert page.locator(".histogram .positive, .histogram .negative").count() == 4
     assert page.locator(".map path").count() == 2 * len(set(labels))
     left, right = (chart.bounding_box() for chart in page.locator(".map").all())
@@ -81,20 +87,117 @@ def test_a_comparison_shows_both_encoders_and_keeps_text_as_text(show, classes):
     assert left["x"] + left["width"] < right["x"]
 
 
-def test_many_results_put_the_gravest_first(show):
-    _, payload = build_baseline(make_batch(VECTORS, LABELS), Options(), CPU)
-    context, report = JobContext(find_baseline=lambda *_: Baseline.decode(payload)), ScoreReport()
-    for title, vectors in {"fine": VECTORS, ODD: RUINED}.items():
-        batch = make_batch(vectors, LABELS)
-        report.add(title, score_batch(batch, Options(explain=True), context), batch)
+def test_a_pass_says_to_rebuild_the_index_and_why_worse_scores_do_not_count(show):
+    found, html = gate_of(VECTORS, 3 * VECTORS[:, ::-1], LABELS)
+    assert (found.outcome, found.index_compatible) == ("pass", False)
+    page = show(html)
+    assert page.inner_text("h1") == "Pass, but rebuild the index"
+    assert page.locator("header.pass, .chip.worse").count() == 0
+    assert "got worse, but only map_at_r decides. A loss" in page.inner_text(".callout.aside")
+
+
+def test_a_fail_says_why_a_better_loss_does_not_count(show):
+    _, html = gate_of(VECTORS, noisy(VECTORS, 0.3) / 10, LABELS)
+    page = show(html)
+    assert (page.inner_text("h1"), page.locator(".chip.better").count()) == ("Fail", 0)
+    assert "better, does not decide" in page.inner_text("tr:has-text('batch_hard_triplet_loss')")
+    assert "a fault can lower it" in page.inner_text(".callout.aside")
+
+
+def test_many_results_put_the_gravest_first(show, baseline):
+    report = ScoreReport()
+    inputs = {
+        "fine": VECTORS,
+        "turned": VECTORS[:, ::-1],
+        "bad": noisy(VECTORS, 0.2),
+        ODD: noisy(VECTORS, 0.5),
+    }
+    for title, vectors in inputs.items():
+        report.add(title, embedgauge.score(vectors, LABELS, baseline=baseline, explain=True))
     report.add_failure("bad\u202e.csv", ODD)
     page = show(report.html())
 
-    assert page.locator("h1").all_inner_texts() == ["1 failed, 1 degraded, 1 ok", "Degraded", "OK"]
-    assert page.inner_text(".warning") == f"bad\\u202e.csv {ODD}"
-    assert page.inner_text("td.text") == ODD
-    assert page.get_by_text("Against the baseline").count() == 2
-    assert page.get_by_text("Hardest rows").count() == 2
+    assert page.locator("h1").all_inner_texts() == [
+        "1 failed, 2 degraded, 1 moved, 1 ok",
+        *("Degraded", "Degraded", "Moved: rebuild the index", "OK"),
+    ]
+    assert page.inner_text(".callout") == f"bad\\u202e.csv {ODD}"
+    assert page.locator(".scrolling .text").all_inner_texts() == [ODD, "bad", "turned", "fine"]
+    assert page.get_by_text("Hardest rows").count() == 4
+    assert page.get_by_text("Classes that fell").count() == 2
+
+
+def test_drift_shows_its_evidence_and_the_farthest_rows(show, baseline):
+    vectors, ids = noisy(VECTORS, 0.3), [f"row-{row}" for row in range(300)]
+    drift = embedgauge.score(vectors, ids=ids, baseline=baseline).verdict.drift
+    page = show(report_of(vectors, None, ids, baseline=baseline))
+    assert page.inner_text("h1") == "Drifted"
+    first = drift.evidence[0]
+    assert f"{first.observed:.4f}\t{first.high:.4f}" in page.inner_text(
+        f"tr:has-text('{first.score}')"
+    )
+    shown = page.locator(".documents bdi").all_inner_texts()
+    assert shown == [row.id for row in drift.farthest_rows] != []
+
+
+def test_the_cause_and_the_alarm_are_told(show, baseline):
+    vectors = np.concatenate([np.roll(VECTORS[:90], 1, axis=0), VECTORS[90:]])
+    result, report = embedgauge.score(vectors, LABELS, baseline=baseline), ScoreReport()
+    verdict = result.verdict.model_copy(update={"alarm": True})
+    report.add("file", result.model_copy(update={"verdict": verdict}))
+    header = show(report.html()).inner_text("header")
+    assert "Likely cause Labels and vectors do not belong together" in header
+    assert "Alarm The evidence over this series" in header
+
+
+def test_a_search_shows_what_its_queries_found_and_missed(show):
+    corpus, queries = np.eye(30), np.eye(30)[:20] + 0.01 * np.arange(30, 0, -1)
+    lost = queries.copy()
+    lost[19, 19] = 0
+    search = {"corpus": corpus, "corpus_ids": [f"d{row}" for row in range(30)]}
+    search["qrels"] = {row: {f"d{row}": 1} for row in range(20)} | {19: {"d19": 1, "d1": 1}}
+    report, result = ScoreReport(), embedgauge.score(queries=lost, explain=True, **search)
+    report.add("search", result)
+    page = show(report.html())
+    assert "higher is better" in page.inner_text("tr:has-text('recall@100')")
+    worst = page.locator(".queries tbody tr").first
+    assert worst.locator(".relevant, .missed").all_inner_texts() == ["d1", "d19 at 30"]
+
+    found = embedgauge.compare(queries=queries, candidate_queries=lost, **search)
+    page = show(comparison_report(found, None, None, names=("old", "new")))
+    worst = page.locator(".queries tbody tr").first
+    assert worst.locator(".text, .lost").all_inner_texts() == ["19", "d19 lost at 30"]
+
+
+def test_labels_read_as_written_and_long_ones_differ(show):
+    names = [*SCRIPTS, *(f"{'path/' * 20}{code}{'/leaf' * 15}" for code in range(5))]
+    page = show(report_of(VECTORS, [names[code] for code in LABELS]))
+    classes = page.locator("section:has-text('Hardest classes') td:first-child")
+    assert sorted(classes.all_text_contents()) == sorted(names)
+    assert len(set(wording.apart(names, 24).values())) == len(names)
+    assert max(map(len, wording.apart(names, 24).values())) <= 24
+    assert printable("a\x1b[0m\n\u202e\u2066\ud800") == r"a\x1b[0m\n\u202e\u2066\ud800"
+
+
+def test_a_report_of_batches_ends_with_the_pooled_verdict(show, command, capsys):
+    np.savez("base.npz", embeddings=VECTORS, labels=LABELS)
+    np.savez("long.npz", embeddings=noisy(VECTORS, 0.3), labels=LABELS)
+    command("baseline set base.npz --encoder e")
+    status, html = command("score long.npz --encoder e --batch-size 100 --report r.html")
+    page = show(html)
+    assert (status, page.locator("h1").all_inner_texts()) == (1, ["Degraded"])
+    assert page.locator(".scrolling tbody tr").count() == 3
+    ending = page.inner_text("main").splitlines()[-1]
+    assert "over 3 of 3 batches" in ending
+    assert ending in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line", ["compare a.npz gone.npz", "score a.npz --model gone"])
+def test_an_error_replaces_the_last_report(show, command, line):
+    np.savez("a.npz", embeddings=VECTORS, labels=LABELS)
+    assert "<h1>Pass" in command("compare a.npz a.npz --report r.html")[1]
+    status, html = command(f"{line} --report r.html")
+    assert (status, show(html).inner_text("h1")) == (2, "Error")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +206,8 @@ def test_many_results_put_the_gravest_first(show):
         (VECTORS, None, "Scored", 1),
         (VECTORS, [0] * 300, "Scored", 1),
         (VECTORS, range(300), "Scored", 1),
+        (VECTORS, [None] * 200 + list(LABELS[200:]), "Scored", 2),
+        (VECTORS, [None] * 299 + [1], "Scored", 0),
         (VECTORS[:1], [0], "Scored", 0),
         (VECTORS[:, :1], LABELS, "Scored", 2),
         (VECTORS * 1e30, LABELS, "Scored", 2),
@@ -120,9 +225,8 @@ def test_unusual_batches_are_drawn(show, vectors, labels, heading, curves):
 
 
 def test_a_comparison_without_labels_says_why_it_cannot_decide(show):
-    found = embedgauge.compare(VECTORS[:8], NOISY[:8])
-    page = show(comparison_report(found, *map(make_batch, (VECTORS[:8], NOISY[:8])), names="ab"))
-    assert "no labels" in page.inner_text("header.inconclusive .lead")
+    _, html = gate_of(VECTORS[:8], NOISY[:8])
+    assert "no labels" in show(html).inner_text("header.inconclusive .lead")
 
 
 def test_the_page_stays_small():
@@ -138,15 +242,19 @@ def test_the_page_stays_small():
     assert len(html) < 200_000
 
 
-def test_distances_are_within_and_between_classes():
-    labels = np.arange(100) % 5
-    vectors = 3 * np.hstack([np.eye(5)[labels], np.eye(100)])
-    drawn = sketch(make_batch(vectors, labels), [], normalize=True)
-    assert drawn.positive == pytest.approx(1)
-    assert drawn.negative == pytest.approx(2**0.5)
+def test_distances_are_within_and_between_classes_and_skip_rows_without_a_label():
+    codes = np.arange(100) % 5
+    vectors = 3 * np.hstack([np.eye(5)[codes], np.eye(100)])
+    batch = make_batch(vectors, [None] * 60 + list(codes[60:]))
+    (sketch,) = sketches_of(None, batch, normalize=True)
+    for kind, distance in {"positive": 1, "negative": 2**0.5}.items():
+        assert sketch.curves[kind].median == pytest.approx(distance)
+        assert np.count_nonzero(sketch.curves[kind].counts) == 1
+    assert sketch.codes.count(-1) == 60
 
 
-def test_the_map_keeps_classes_together():
-    drawn = sketch(make_batch(np.eye(32)[LABELS] + 0.5 * VECTORS, LABELS), [], normalize=False)
-    on_map = embedgauge.score(drawn.graph.layout(), drawn.labels.codes, scores="map_at_r")
+def test_a_stored_sketch_keeps_classes_together():
+    batch = make_batch(np.eye(32)[LABELS] + 0.5 * VECTORS, LABELS)
+    (sketch,) = from_record(to_record(sketches_of(None, batch)))
+    on_map = embedgauge.score(sketch.graph.layout(), sketch.codes, scores="map_at_r")
     assert on_map.scores["map_at_r"].value > 0.95

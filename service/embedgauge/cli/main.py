@@ -5,7 +5,8 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -90,8 +91,27 @@ def _run(argv: list[str]) -> int:
     command = import_module(f"embedgauge.cli.{name}")
     parser = _Parser(prog=f"embedgauge {name}", description=f"{COMMANDS[name]}.")
     command.add_arguments(parser)
-    status: int = command.run(parser.parse_args(argv[1:]))
+    arguments = parser.parse_args(argv[1:])
+    with _replacing_report(getattr(arguments, "report", None)):
+        status: int = command.run(arguments)
     return status
+
+
+@contextmanager
+def _replacing_report(path: Path | None) -> Iterator[None]:
+    """However a command ends, an earlier report must not pass for this one's."""
+    if path is None:
+        yield
+        return
+    from embedgauge.report.page import problem_report
+
+    unfinished = "The command is still running, or was stopped before it had a result."
+    path.write_text(problem_report("No result", unfinished), encoding="utf-8")
+    try:
+        yield
+    except Exception as error:
+        path.write_text(problem_report("Error", describe(error)), encoding="utf-8")
+        raise
 
 
 def _answer_without_command(argv: list[str]) -> NoReturn:

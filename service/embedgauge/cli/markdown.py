@@ -18,6 +18,7 @@ def comparison_markdown(comparison: Comparison, names: tuple[str, str]) -> str:
         f"{_code(names[0])} → {_code(names[1])}, on {wording.compared(comparison)}. "
         + _prose(wording.compatibility(comparison)),
         _scores(comparison),
+        _prose(wording.dissent(comparison)),
         *(f"> **Warning:** {_prose(notice.message)}" for notice in comparison.warnings),
         _worse_classes(comparison),
         _worse_rows(comparison),

@@ -121,7 +121,9 @@ class _Run:
     ) -> None:
         arguments, options = self._arguments, piece.options(self._options)
         asked = options.model_copy(update={"explain": True}) if self._report else options
-        tally = Tally(piece.title)
+        tally, report = Tally(piece.title), self._report
+        if report and len(batches) > 1:
+            report = report.for_batches()
         for index, rows in enumerate(batches):
             counter = f", batch {index + 1:,} of {len(batches):,}" if len(batches) > 1 else ""
             title = piece.title + counter
@@ -131,8 +133,8 @@ class _Run:
             with errors_naming(f"batch {index + 1:,}") if counter else nullcontext():
                 scored = self._backend.score(take(rows), asked, step)
             step(1)
-            if self._report is not None:
-                self._report.add(title, scored.result, scored.batch)
+            if report:
+                report.add(title, scored.result, scored.batch)
             result = scored.result
             if not options.explain:
                 result = result.model_copy(update={"explanation": None})
@@ -144,6 +146,8 @@ class _Run:
                 with self._bar.hidden():
                     show.show_result(title, result, named="encoder" in options.model_fields_set)
         self._tallies.append(tally)
+        if self._report and report and len(batches) > 1:
+            self._report.add_batches(tally, report)
         if len(batches) > 1 and not arguments.json:
             with self._bar.hidden():
                 show_tally(tally, named="encoder" in options.model_fields_set)

@@ -232,6 +232,8 @@ def show_comparison(
     for name, change in comparison.scores.items():
         if change.difference is None:
             say(f"{name} is undefined: {change.reason}.", "dim")
+    if dissent := wording.dissent(comparison):
+        say(dissent, "dim")
     if explain or comparison.outcome != "pass":
         _show_worse(comparison)
     for notice in comparison.warnings:

@@ -1,25 +1,25 @@
-"""Samples and intervals, turned into the coordinates that the templates draw."""
+"""Samples, intervals and histories as coordinates.
+
+All are percentages of a chart's width and height, so a chart stretches and its text does not.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from embedgauge.batch.labels import Label
+from embedgauge.batch.labels import MISSING, Label, as_text
 from embedgauge.report import wording
-from embedgauge.report.projection import Points
-from embedgauge.report.sketch import Distances, Sketch
+from embedgauge.report.sketch import Points, Sketch
 from embedgauge.wire.comparison import ScoreChange
+from embedgauge.wire.verdict import Evidence
 
-WIDTH = 480
-MAP_HEIGHT = 380
-PLOT_HEIGHT = 150
-_MARGIN = 16
-_BINS = 60
-_MOST_TAGS = 10
-
-Tick = tuple[float, str]
+_MAP_SHAPE = np.array([4, 3])
+# In pixels: the least widths at which a map shows its first tags, and all of them.
+_NARROW_MAP, _WIDE_MAP = 320, 480
+_MOST_TAGS = 12
+_TAG_LENGTH = 24
 
 
 @dataclass(frozen=True)
@@ -27,97 +27,90 @@ class Axis:
     low: float
     high: float
 
+    @classmethod
+    def around(cls, values: Iterable[float], margin: float = 0.12) -> "Axis":
+        held = [min(max(value, -1e300), 1e300) for value in values] or [0.0]
+        low, high = min(held), max(held)
+        room = max((high - low) * margin, 1e-4 * max(abs(low), abs(high)), 1e-6)
+        return cls(low - room, high + room)
+
     def x(self, value: float) -> float:
-        share = (value - self.low) / (self.high - self.low)
-        return round(_MARGIN + share * (WIDTH - 2 * _MARGIN), 1)
+        return round(100 * min(max((value - self.low) / (self.high - self.low), 0), 1), 2)
+
+    def y(self, value: float) -> float:
+        return round(100 - self.x(value), 2)
 
     @property
-    def ticks(self) -> list[Tick]:
-        rough = (self.high - self.low) / 7
+    def ticks(self) -> list[float]:
+        rough = (self.high - self.low) / 5.5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough)
         steps = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self.x(index * step), f"{index * step:g}") for index in steps]
-
-
-@dataclass(frozen=True)
-class Histogram:
-    axis: Axis
-    # By "positive" or "negative": the outline as a path, and the median.
-    curves: dict[str, tuple[str, float]]
+        return [index * step for index in steps]
 
 
 @dataclass(frozen=True)
 class Cloud:
-    name: str
+    # None for the rows without a label.
+    name: str | None
     colour: str
     path: str
-    # Where its name is written, if it is.
-    tag: tuple[float, float] | None
 
 
-def histograms(sketches: Sequence[Sketch]) -> list[Histogram]:
-    """On one axis of distance, so that they can be compared."""
-    everything = np.concatenate([part for s in sketches for part in (s.positive, s.negative)])
-    # A few very long vectors would otherwise squeeze the rest into one bin.
-    reach = float(np.quantile(everything, 0.999)) if len(everything) else 0.0
-    axis = Axis(0, 1.08 * reach or 1.0)
-    return [_histogram(sketch, axis) for sketch in sketches]
+@dataclass(frozen=True)
+class Tag:
+    text: str
+    x: float
+    y: float
+    # Whether it fits only on a wide map.
+    roomy: bool
 
 
-def _histogram(sketch: Sketch, axis: Axis) -> Histogram:
-    given: dict[str, Distances] = {"negative": sketch.negative, "positive": sketch.positive}
-    edges = np.linspace(axis.low, axis.high, _BINS + 1)
-    counts = {kind: np.histogram(values, edges)[0] for kind, values in given.items() if len(values)}
-    tallest = max([1, *(bins.max() for bins in counts.values())])
-    curves = {}
-    for kind, bins in counts.items():
-        tops = PLOT_HEIGHT * (1 - 0.96 * bins / tallest)
-        steps = "".join(f"V{y:.1f}H{axis.x(x)}" for y, x in zip(tops, edges[1:], strict=True))
-        path = f"M{_MARGIN} {PLOT_HEIGHT}{steps}V{PLOT_HEIGHT}"
-        curves[kind] = (path, float(np.median(given[kind])))
-    return Histogram(axis, curves)
+@dataclass(frozen=True)
+class Picture:
+    sketch: Sketch
+    axis: Axis
+    # By the names of the sketch's curves.
+    outlines: dict[str, str]
+    clouds: list[Cloud]
+    tags: list[Tag]
 
 
-def clouds(sketch: Sketch, points: Points, notable: Sequence[Label]) -> list[Cloud]:
-    """One for each class. A few classes are all named; of many, the notable ones that fit."""
-    placed = _fit(points)
-    if not sketch.labels:
-        return [Cloud("", _colour(0), _dots(placed), None)]
-    classes = sketch.labels.classes
-    members = [placed[sketch.labels.codes == code] for code in range(len(classes))]
-    named = [classes.index(label) for label in notable if label in classes]
-    if len(classes) <= 2 * _MOST_TAGS:
-        named = [*dict.fromkeys([*named, *range(len(classes))])]
-    else:
-        named = named[:_MOST_TAGS]
-    tags = _place_tags({code: (tag_text(classes[code]), members[code]) for code in named})
-    return [
-        Cloud(name, _colour(code), _dots(members[code]), tags.get(code))
-        for code, name in enumerate(sketch.labels.names)
-    ]
+def pictures(sketches: Sequence[Sketch], notable: Sequence[Label]) -> list[Picture]:
+    drawn, points = [], None
+    for sketch in sketches:
+        points = sketch.graph.layout(like=points)
+        placed, codes = _fit(points), np.array(sketch.codes)
+        members = {name: placed[codes == code] for code, name in enumerate(sketch.classes)}
+        clouds = [
+            Cloud(name, _colour(code), _dots(rows))
+            for code, (name, rows) in enumerate(members.items())
+        ]
+        if MISSING in codes:
+            colour = "gray" if clouds else _colour(0)
+            clouds.insert(0, Cloud(None, colour, _dots(placed[codes == MISSING])))
+        tags = _tags(members, [*map(as_text, notable)])
+        drawn.append(Picture(sketch, Axis(0, sketch.reach), _outlines(sketch), clouds, tags))
+    return drawn
 
 
-def tag_text(label: Label) -> str:
-    return wording.short(label, 28)
+def _outlines(sketch: Sketch) -> dict[str, str]:
+    tallest = max([1, *(max(curve.counts) for curve in sketch.curves.values())])
 
+    def outline(counts: list[int]) -> str:
+        steps = (
+            f"V{100 - 96 * count / tallest:.1f}H{100 * end / len(counts):.2f}"
+            for end, count in enumerate(counts, 1)
+        )
+        return f"M0 100{''.join(steps)}V100"
 
-def interval_axis(change: ScoreChange, tolerance: float) -> Axis:
-    """Holds zero, the interval and the tolerance on each side where there is harm."""
-    marks = [0.0, change.low or 0.0, change.high or 0.0]
-    marks += {"higher": [-tolerance], "lower": [tolerance]}.get(
-        change.better, [-tolerance, tolerance]
-    )
-    low, high = max(min(marks), -1e300), min(max(marks), 1e300)
-    room = max((high - low) / 4, 1e-6)
-    return Axis(low - room, high + room)
+    return {kind: outline(curve.counts) for kind, curve in sketch.curves.items()}
 
 
 def _fit(points: Points) -> Points:
-    size = np.array([WIDTH, MAP_HEIGHT])
     low, high = points.min(axis=0), points.max(axis=0)
-    shrink = float(((high - low) / (size - 2 * _MARGIN)).max()) or 1.0
-    return np.asarray(size / 2 + (points - (low + high) / 2) / shrink, np.float32)
+    shrink = float(((high - low) / _MAP_SHAPE).max()) or 1.0
+    return np.asarray(50 + 92 * (points - (low + high) / 2) / shrink / _MAP_SHAPE, np.float32)
 
 
 def _dots(points: Points) -> str:
@@ -127,19 +120,50 @@ def _dots(points: Points) -> str:
 
 def _colour(code: int) -> str:
     """Steps of the golden angle keep any number of hues apart."""
-    return f"oklch({(62, 72, 54)[code % 3]}% 0.15 {(255 + 137.5 * code) % 360:.0f})"
+    return f"oklch({(62, 72, 56)[code % 3]}% 0.15 {(255 + 137.5 * code) % 360:.0f})"
 
 
-def _place_tags(wanted: dict[int, tuple[str, Points]]) -> dict[int, tuple[float, float]]:
-    """Each at its class's densest row, unless an earlier tag is in the way."""
-    tags: dict[int, tuple[float, float]] = {}
-    taken: list[tuple[float, float, float]] = []
-    for code, (text, points) in wanted.items():
-        crowding = (np.abs(points[:, None] - points).max(axis=2) < 20).sum(axis=1)
+def _tags(members: dict[str, Points], notable: list[str]) -> list[Tag]:
+    """A few classes are all named; of many, the notable ones. Each at its densest row, if free."""
+    named = [*dict.fromkeys(name for name in notable if name in members)][:_MOST_TAGS]
+    if len(members) <= 2 * _MOST_TAGS:
+        named = [*dict.fromkeys([*named, *members])]
+    texts, tags = wording.apart(members, _TAG_LENGTH), list[Tag]()
+
+    def half(text: str, width: int) -> float:
+        return (3.6 * wording.columns(text) + 3) * 100 / width
+
+    def is_free(text: str, x: float, y: float, width: int) -> bool:
+        return not any(
+            abs(x - tag.x) < half(text, width) + half(tag.text, width)
+            and abs(y - tag.y) < 15 * 100 / (0.75 * width)
+            for tag in tags
+            if width == _WIDE_MAP or not tag.roomy
+        )
+
+    for name in named:
+        points, text = members[name], texts[name]
+        crowding = (np.abs(points[:, None] - points).max(axis=2) < 4).sum(axis=1)
         x, y = points[crowding.argmax()].tolist()
-        half = 3.4 * len(text) + 3
-        x, y = min(max(x, half), WIDTH - half), max(y - 8, 12)
-        if not any(abs(x - u) < half + reach and abs(y - v) < 13 for u, v, reach in taken):
-            taken.append((x, y, half))
-            tags[code] = (round(x, 1), round(y, 1))
+        edge = min(half(text, _NARROW_MAP), 50)
+        x, y = min(max(x, edge), 100 - edge), max(y - 2.5, 4)
+        if is_free(text, x, y, _WIDE_MAP):
+            tags.append(Tag(text, round(x, 1), round(y, 1), not is_free(text, x, y, _NARROW_MAP)))
     return tags
+
+
+def interval_axis(change: ScoreChange, tolerance: float) -> Axis:
+    """Holds zero, the interval and the tolerance on each side where there is harm."""
+    harm = {"higher": [-tolerance], "lower": [tolerance]}.get(
+        change.better, [-tolerance, tolerance]
+    )
+    return Axis.around([0.0, change.low or 0.0, change.high or 0.0, *harm], 0.25)
+
+
+def band_marks(evidence: Evidence, *, drift: bool) -> list[float]:
+    """What an axis must hold of this evidence. Drift's band has no lower edge that matters."""
+    return [evidence.observed, evidence.high, evidence.expected if drift else evidence.low]
+
+
+def is_outside(evidence: Evidence, *, drift: bool) -> bool:
+    return evidence.observed > evidence.high if drift else evidence.observed < evidence.low

@@ -1,11 +1,14 @@
 """Numbers and findings in words, the same in the HTML report and in Markdown."""
 
 import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 from embedgauge.batch.labels import Label, as_text
-from embedgauge.scores.table import find_score
+from embedgauge.scores.table import Score, find_score
 from embedgauge.wire.comparison import Comparison, ScoreChange
-from embedgauge.wire.reply import BatchShape
+from embedgauge.wire.reply import BatchShape, Notice
 from embedgauge.wire.verdict import Verdict
 
 BETTER = {"higher": "↑ higher", "lower": "↓ lower", "neither": "neither"}
@@ -14,6 +17,29 @@ BATCHED = (
     "Each row was ranked within its own batch, where it has fewer rivals and fewer positives, so "
     "these are not the whole file's scores. --anchors 10000 in place of --batch-size gives those."
 )
+# What a result can amount to, the gravest first, with its heading.
+STANDINGS = {
+    "collapsed": "Collapsed",
+    "degraded": "Degraded",
+    "alarm": "Alarm raised",
+    "moved": "Moved: rebuild the index",
+    "drifted": "Drifted",
+    "inconclusive": "Inconclusive",
+    "scored": "Scored",
+    "steady": "No drift",
+    "ok": "OK",
+}
+CAUSES = {
+    "wrong_rows": "Labels and vectors do not belong together. Check the join, and the rows' order.",
+    "one_partition": "One partition holds the fall. Check its columns and their encoder.",
+    "stuck_vectors": "Many rows share one vector. Look for a stuck cache, or a fallback vector.",
+}
+DRIFT_SIGNALS = {
+    "neighbour_distance": "How much farther than usual the rows lie from the baseline's",
+    "neighbour_blur": "How much less clearly each row belongs in one place",
+    "common_shift": "How far all rows moved in one direction",
+    "commonest_vector_share": "The share of rows that have one and the same vector",
+}
 
 
 def number(value: float | None) -> str:
@@ -30,6 +56,36 @@ def short(label: Label, longest: int = 80) -> str:
     """Cut in the middle, since paths and ids often differ only at the end."""
     text = as_text(label)
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+
+
+def apart(labels: Iterable[Label], longest: int) -> dict[str, str]:
+    """A short form of each label's text. Those that would look alike show where they differ."""
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(map(as_text, labels)):
+        alike.setdefault(short(text, longest), []).append(text)
+    shown = {}
+    for cut, texts in alike.items():
+        for text in texts:
+            shared = [_shared_start(text, other) for other in texts if other != text]
+            start = max(max(shared, default=0) - longest // 2, 0)
+            end = start + longest - 2
+            window = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+            shown[text] = window if shared else cut
+    return shown
+
+
+def _shared_start(text: str, other: str) -> int:
+    differing = (place for place, (a, b) in enumerate(zip(text, other, strict=False)) if a != b)
+    return next(differing, min(len(text), len(other)))
+
+
+def columns(text: str) -> int:
+    """About how wide it is, in Latin letters."""
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime(pattern)
 
 
 def shape(batch: BatchShape) -> str:
@@ -70,12 +126,53 @@ def compatibility(comparison: Comparison) -> str:
     return f"{claim}: {evidence}."
 
 
-def better(score: str) -> str:
+def dissent(comparison: Comparison) -> str:
+    """Why the gate's outcome stands, where other scores point the other way."""
+    gate, contrary = comparison.gate.score, {"pass": "worse", "fail": "better"}
+    names = [
+        name
+        for name, change in comparison.scores.items()
+        if name != gate and trend(change) == contrary.get(comparison.outcome)
+    ]
+    if not names:
+        return ""
+    moved = f"{_joined(names)} got {contrary[comparison.outcome]}, but only {gate} decides."
+    if any(name.endswith("_loss") for name in names):
+        return (
+            f"{moved} A loss also moves when all vectors merely draw together or spread out, "
+            "so a fault can lower it and a better encoder can raise it."
+        )
+    return f"{moved} If one of those matters more to you, make it the gate's score."
+
+
+def _joined(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def known_score(name: str) -> Score | None:
     """A newer service may know more scores than this program."""
     try:
-        return BETTER[find_score(score).better]
+        return find_score(name)
     except ValueError:
-        return ""
+        return None
+
+
+def better(name: str) -> str:
+    return BETTER[score.better] if (score := known_score(name)) else ""
+
+
+def meaning(name: str) -> str:
+    return score.help if (score := known_score(name)) else DRIFT_SIGNALS.get(name, "")
+
+
+def standing(verdict: Verdict | None, warnings: Sequence[Notice] = ()) -> str:
+    """The gravest of STANDINGS that holds."""
+    holds = {"collapsed"} & {notice.code for notice in warnings}
+    holds.add(outcome(verdict) if verdict else "scored")
+    if verdict:
+        flags = ("collapsed", "alarm", "moved", "drifted")
+        holds.update(name for name in flags if getattr(verdict, name))
+    return next(word for word in STANDINGS if word in holds)
 
 
 def outcome(verdict: Verdict) -> str:

@@ -14,8 +14,9 @@ from embedgauge.encoders.repository import ModelRepository
 from embedgauge.engine.compute import Compute, T, Work
 from embedgauge.errors import DeviceError, EmbedgaugeError, TooLargeError
 from embedgauge.jobs.context import BaselineCache, JobContext
-from embedgauge.jobs.job import Job, Upload
+from embedgauge.jobs.job import Job, Outcome, Upload
 from embedgauge.jobs.operations import run_job
+from embedgauge.report.sketch import sketches_of, to_record
 from embedgauge.scores.selfcheck import self_check
 from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.protocol import (
@@ -76,7 +77,7 @@ class Tasks:
         limits = task.job.limits or self._context.limits
         with self._within_reach(task.job) as job:
             outcome = run_job(job, replace(self._context, compute=compute, limits=limits))
-            return replace(outcome, batch=None, candidate=None)
+            return replace(outcome, batch=None, candidate=None, record=_record(job, outcome))
 
     @contextmanager
     def _within_reach(self, job: Job) -> Iterator[Job]:
@@ -112,6 +113,15 @@ class Tasks:
 
     def gpu_memory(self) -> int | None:
         return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
+
+
+def _record(job: Job, outcome: Outcome) -> bytes | None:
+    """What the run's report needs, where its explanation is kept too."""
+    reply, options = outcome.reply, outcome.options
+    if not (job.is_diagnosed(reply) or (job.diagnose and options.explain)):
+        return None
+    batches = outcome.batch, outcome.candidate
+    return to_record(sketches_of(reply, *batches, normalize=options.normalize))
 
 
 @dataclass(frozen=True, kw_only=True)
