@@ -12,5 +12,9 @@ alerting:
 
 scrape_configs:
   - job_name: embedgauge # EmbedgaugeDown looks for this name
-    static_configs:
-      - targets: ["embedgauge:8000"]
+    # Each replica by its own address. Under one name their counters would take turns.
+    dns_sd_configs:
+      - names: [embedgauge]
+        type: A
+        port: 8000
+        refresh_interval: 10s

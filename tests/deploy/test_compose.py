@@ -57,7 +57,10 @@ def test_prometheus_scrapes_the_service_and_tells_alertmanager(stack):
     path = on_the_host(stack["prometheus"], "/etc/prometheus/prometheus.yml")
     config = yaml.safe_load(path.read_text())
     (job,), (manager,) = config["scrape_configs"], config["alerting"]["alertmanagers"]
-    assert job["static_configs"] == [{"targets": [address(stack, "embedgauge")]}]
+    (lookup,) = job["dns_sd_configs"]
+    assert [f"{name}:{lookup['port']}" for name in lookup["names"]] == [
+        address(stack, "embedgauge")
+    ]
     assert manager["static_configs"] == [{"targets": [address(stack, "alertmanager")]}]
     flags = dict(flag.split("=") for flag in stack["alertmanager"]["command"])
     assert on_the_host(stack["alertmanager"], flags["--config.file"]).is_file()

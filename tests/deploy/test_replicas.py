@@ -97,6 +97,7 @@ def test_without_its_database_the_service_scores_says_so_and_recovers(pair):
     one, other = pair.servers
     set_baseline(one, "outage")
     score(one, MIXED_UP, "outage")
+    wait_until(lambda: '"Probe ran"' in one.log + other.log, "the probe")
     postgres().kill()
     try:
         reply = score(one, HEALTHY, "outage")
@@ -107,8 +108,14 @@ def test_without_its_database_the_service_scores_says_so_and_recovers(pair):
         assert one.metric("embedgauge_degraded", encoder="outage") == 1
         refused = one.http.get("/baselines")
         assert (refused.status_code, PASSWORD in refused.text) == (503, False)
+        (idle,) = [server for server in pair.servers if '"Probe ran"' not in server.log]
+        wait_until(lambda: '"Probe failed"' in one.log + other.log, "a run that is not saved")
     finally:
         postgres().start()
+    # The holder's state is now ahead of the database, and must still give way to a reset.
+    assert idle.http.delete("/probes/reference?name=wine").status_code == 204
+    runs = idle.metric("embedgauge_probe_runs_total")
+    wait_until(lambda: idle.metric("embedgauge_probe_runs_total") > runs, "the probe")
     wait_until(lambda: other.metric("embedgauge_batches_total", encoder="outage") == 2)
     assert other.metric("embedgauge_degraded", encoder="outage") == 1
     assert score(one, HEALTHY, "outage")["verdict"]["status"] == "ok"

@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -58,7 +59,8 @@ class Watch:
             device="cpu",
             seconds=0,
         )
-        baseline = self.store.baseline_digest(options.encoder, options.dataset)
+        stored = self.store.fetch_baseline(options.encoder, options.dataset)
+        baseline = stored and stored.digest
         return asyncio.run(self.monitor.record(result, options, key, baseline=baseline))
 
     def alarms(self, *statuses, **given):
@@ -196,6 +198,30 @@ def test_the_metrics_outlast_a_store_that_cannot_be_read(watch):
     watch.store.close()
     (watch.store.folder / "state.sqlite3").write_bytes(b"not a database" * 999)
     assert watch("alarm") == watch("has_baseline") == 1
+    assert watch("state_readable") == 0
+
+
+def test_a_deleted_baselines_verdict_does_not_return_when_the_store_goes(watch):
+    watch.set_baseline()
+    watch.record(status="degraded")
+    watch.store.delete_baseline("default", "default")
+    assert watch("degraded") is None
+    (watch.store.folder / "state.sqlite3").unlink()
+    assert (watch("state_readable"), watch("degraded")) == (0, None)
+
+
+def test_a_damaged_series_is_told_of_and_spares_the_others(watch, caplog):
+    for encoder in "ab":
+        watch.record(status="degraded", encoder=encoder)
+    with watch.store.database.writing() as connection:
+        connection.exec_driver_sql("UPDATE series SET state = state || ' ' WHERE encoder = 'a'")
+    watch.start()
+    assert (watch("degraded"), watch("degraded", encoder="b"), watch("state_readable")) == (1, 1, 0)
+    assert [record.encoder for record in caplog.records] == ["a"]
+    assert watch.record(encoder="a") == []
+    assert (watch("batches_total", encoder="a"), watch("state_readable")) == (1, 0)
+    watch.now += 3600
+    assert watch("state_readable") == 1
 
 
 @pytest.mark.parametrize(("seconds", "busy"), [(60, 1), (900, 1), (901, 0), (3600, 0)])
@@ -391,6 +417,26 @@ def test_a_failed_write_is_reported_and_made_up_for(watch, monkeypatch):
     assert watch("state_write_failures_total") >= 1
     assert watch.record(encoder="b") == []
     assert watch.start()("degraded", encoder="a") == 1
+
+
+def test_a_commit_that_succeeds_unheard_counts_once(watch, monkeypatch):
+    writing = watch.store.database.writing
+
+    @contextmanager
+    def unheard():
+        with writing() as connection:
+            yield connection
+        raise StorageError("the connection was lost")
+
+    names = ("batches_total", "refused_batches_total")
+    with monkeypatch.context() as patch:
+        patch.setattr(watch.store.database, "writing", unheard)
+        for sent in (1, 2, 3):
+            watch.monitor.count_refusal("default", "non_finite")
+            assert watch.record() == ["not_saved"]
+            assert [watch(name) for name in names] == [sent, sent]
+    watch.monitor.close()
+    assert [watch.start()(name) for name in names] == [3, 3]
 
 
 def test_a_retry_is_counted_once(watch, monkeypatch):

@@ -49,7 +49,7 @@ def test_every_route_asks_for_the_token_that_it_should(locked):
         | {"get /baselines", "get /models", "get /probes", "get /metrics"},
         (401, 401, 403): {"put /baselines", "delete /baselines"}
         | {"get /baselines/file", "put /baselines/file"}
-            | {"delete /series", "delete /probes/reference"},
+        | {"delete /series", "delete /probes/reference"},
     }
 
 

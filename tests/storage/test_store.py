@@ -1,4 +1,7 @@
 # ruff: noqa: F811
+import asyncio  # noqa: F401
+import json
+import re
 import shutil
 import signal
 import sqlite3
@@ -10,13 +13,14 @@ import time
 import traceback
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import sqlalchemy
 
 from embedgauge.errors import NotFoundError, StorageError, TooLargeError
+from embedgauge.exporter.monitor import Monitor
 from embedgauge.storage import backends, replicas, series
 from embedgauge.storage import store as store_module
 from embedgauge.storage.database import SCHEMA_VERSION
@@ -43,7 +47,11 @@ def save(store, text, key=KEY):
 
 def load(store):
     with store.database.reading() as connection:
-        return series.load_series(store.database, connection)
+        return series.load_series(connection)
+
+
+def payload_of(store, encoder="search"):
+    return store.fetch_baseline(encoder, "default").payload
 
 
 @pytest.fixture
@@ -80,8 +88,8 @@ def test_a_baseline_belongs_to_an_encoder_and_dataset_across_versions(store):
     store.put_baseline(info(version="v2"), b"newer")
     store.put_baseline(info(odd, "007"), b"other")
     assert store.list_baselines() == [info(odd, "007"), info(version="v2")]
-    assert store.find_baseline("search", "default") == b"newer"
-    assert store.find_baseline(odd, "7") is None
+    assert payload_of(store) == b"newer"
+    assert store.fetch_baseline(odd, "7") is None
     assert store.export_baseline(odd, "007") == (info(odd, "007"), b"other")
     store.delete_baseline(odd, "007")
     for use in (store.delete_baseline, store.export_baseline):
@@ -103,15 +111,14 @@ def test_series_and_references_outlive_the_store(store, state):
 
 def test_the_digest_follows_changes_made_elsewhere_even_under_one_checksum(store, state):
     assert zlib.crc32(b"plumless") == zlib.crc32(b"buckeroo")
-    digests = {store.baseline_digest("search", "default")}
+    digests = {store.fetch_baseline("search", "default").digest}
     with Store(state) as other:
         for version, payload in [("", b"plumless"), ("", b"buckeroo"), ("v2", b"buckeroo")]:
             other.put_baseline(info(version=version), payload)
-            digest = store.baseline_digest("search", "default")
+            digest = store.fetch_baseline("search", "default").digest
             assert store.fetch_baseline("search", "default", digests) == (digest, payload)
             digests.add(digest)
             assert store.fetch_baseline("search", "default", digests) == (digest, None)
-            assert store.baseline_digests() == {("search", "default"): digest}
         other.delete_baseline("search", "default")
     assert len(digests) == 4
     assert store.fetch_baseline("search", "default", digests) is None
@@ -124,22 +131,32 @@ def test_the_digest_is_found_without_reading_the_payload(store):
         return int(Path("/proc/self/io").read_text().split()[1])
 
     store.put_baseline(info(), PAYLOAD * 200)
+    digest = store.fetch_baseline("search", "default").digest
     store.close()
     before = bytes_read()
-    assert store.baseline_digest("search", "default")
+    assert store.fetch_baseline("search", "default", {digest}) == (digest, None)
     assert bytes_read() - before < len(PAYLOAD) * 10
 
 
 def test_a_lock_stalls_no_read_and_its_waits_do_not_add_up(state, monkeypatch):
-    monkeypatch.setattr(backends, "_LOCK_SECONDS", 1)
+    monkeypatch.setattr(backends, "_LOCK_SECONDS", 2)
     with Store(state) as store, Store(state) as other, ThreadPoolExecutor(12) as threads:
         store.put_baseline(info(), PAYLOAD)
+        statements = []
+        sqlalchemy.event.listen(
+            store.database._backend.engine,
+            "before_cursor_execute",
+            lambda *x: statements.append(x[2]),
+        )
         with other.database.writing():
-            started = time.monotonic()
             waiting = [threads.submit(save, store, "{}") for _ in range(12)]
-            assert store.find_baseline("search", "default") == PAYLOAD
+            assert payload_of(store) == PAYLOAD
             assert all("locked by another process" in str(x.exception()) for x in waiting)
-            assert time.monotonic() - started < 7
+            monkeypatch.setattr(backends, "_LOCK_SECONDS", 999)
+            with pytest.raises(StorageError, match="locked by another process"):
+                save(store, "{}")
+        waits = re.findall(r"(?:busy|lock)_timeout = (\d+)", " ".join(statements))
+        assert (waits.count("2000"), waits[-1]) == (1, "250")
         save(store, "{}")
 
 
@@ -162,11 +179,13 @@ def contents(folder):
     """All that release 0.1 stores."""
     queries = [
         "encoder, dataset, info, checksum, payload FROM baselines",
-        "* FROM series",
+        "encoder, version, dataset, json_remove(state, '$.standing.baseline') FROM series",
         "* FROM probe_references",
     ]
     with closing(sqlite3.connect(folder / "state.sqlite3")) as connection:
-        return [sorted(connection.execute(f"SELECT {query}")) for query in queries]
+        found = [sorted(connection.execute(f"SELECT {query}")) for query in queries]
+    found[1] = [(*key, json.loads(text)) for *key, text in found[1]]
+    return found
 
 
 def schema(folder):
@@ -191,16 +210,30 @@ def test_a_released_file_is_adopted_whole_and_ends_like_a_new_one(released, stor
     assert contents(released) == before
     assert schema(released) == schema(store.folder)
     store.put_baseline(info("a"), stored.payload)
-    assert store.baseline_digest("a", "default") == stored.digest
+    assert store.fetch_baseline("a", "default").digest == stored.digest
+
+
+def test_a_released_verdict_goes_with_its_baseline_whoever_deletes_that(released):
+    def judged():
+        found = monitor.snapshot().series
+        return {key[::2] for key in found if found[key].standing}
+
+    with Store(released) as server, Store(released) as command:
+        monitor = Monitor(server, score_ttl=1, max_score_sets=99)
+        before, baselines = judged(), {(x.encoder, x.dataset) for x in command.list_baselines()}
+        for names in baselines:
+            command.delete_baseline(*names)
+        assert before & baselines
+        assert judged() == before - baselines
 
 
 def test_a_damaged_baseline_stays_damaged_and_does_not_stop_the_adoption(released):
     with closing(sqlite3.connect(released / "state.sqlite3")) as connection, connection:
         connection.execute("UPDATE baselines SET payload = 7 WHERE encoder = 'a'")
     with Store(released) as store:
-        assert store.find_baseline("b", "default") == PAYLOAD * 100 + b"b"
+        assert payload_of(store, "b") == PAYLOAD * 100 + b"b"
         with pytest.raises(StorageError, match="damaged baseline for the encoder 'a'"):
-            store.find_baseline("a", "default")
+            payload_of(store, "a")
 
 
 def on_statement(start, action, when="after"):
@@ -226,7 +259,7 @@ def test_a_migration_killed_half_way_loses_nothing(released, last):
     assert (released / "state.sqlite3-wal").stat().st_size > len(PAYLOAD)
     assert (contents(released), schema(released)) == before
     with Store(released).serving() as store:
-        assert len(store.baseline_digests()) == 4
+        assert len(store.list_baselines()) == 4
     assert contents(released) == before[0]
 
 
@@ -234,7 +267,7 @@ def test_processes_that_start_together_migrate_once(released):
     code = """
         on_statement("BEGIN", lambda: (print("saw an old file"), input()), "before")
         on_statement("DROP TABLE", lambda: print("migrated"))
-        print(len(store.baseline_digests()))
+        print(len(store.list_baselines()))
     """
     with child(released, code) as first, child(released, code) as second:
         assert {first.stdout.readline(), second.stdout.readline()} == {"saw an old file\n"}
@@ -249,7 +282,7 @@ def test_slow_imports_wait_until_they_are_needed(tmp_path):
         from embedgauge.storage.store import Store
 
         with Store(sys.argv[1]) as store:
-            assert store.find_baseline("search", "default") is None
+            assert store.fetch_baseline("search", "default") is None
             assert "sqlalchemy" not in sys.modules
             store.put_reference("probe", "", b"")
         assert Store(sys.argv[1]).list_baselines() == []
@@ -306,7 +339,7 @@ def test_what_was_acknowledged_survives_kill_9(state, writes):
         assert stored[: len(acknowledged)] == acknowledged
         assert int(load(store)[KEY]) >= acknowledged[-1]
         for number in stored:
-            assert store.find_baseline(str(number), "default") == PAYLOAD * 10 + bytes(number)
+            assert payload_of(store, str(number)) == PAYLOAD * 10 + bytes(number)
 
 
 @on_sqlite
@@ -315,7 +348,7 @@ def test_a_second_server_is_refused_until_the_first_dies_but_commands_are_not(st
         with store.serving():
             print("serving")
             input()
-            print(store.find_baseline("beside", "default"))
+            print(payload_of(store, "beside"))
             input()
     """
     with child(store.folder, code) as server:
@@ -344,17 +377,22 @@ def test_a_full_disk_harms_nothing_and_is_got_over(tmp_path):
             (store.folder / "filler").write_bytes(PAYLOAD * 500)
         with pytest.raises(StorageError, match="the disk is full"):
             store.put_reference("probe", "", PAYLOAD * 500)
-        assert store.find_baseline("search", "default") == PAYLOAD
+        assert payload_of(store) == PAYLOAD
         store.close()
         with pytest.raises(OSError, match="No space"):
             (store.folder / "more").write_bytes(PAYLOAD * 500)
         assert shutil.disk_usage(store.folder).free == 0
+        monitor = Monitor(store, score_ttl=1, max_score_sets=1)
+        asyncio.run(monitor.delete("search", None, None))
+        monitor.close()
+        store.close()
+        assert load(store) == {}
         store.delete_baseline("large", "default")
         store.close()
         assert shutil.disk_usage(store.folder).free > len(PAYLOAD) * 40
         with store.serving():
             store.put_baseline(info("later"), PAYLOAD)
-            assert store.find_baseline("search", "default") == PAYLOAD
+            assert payload_of(store) == PAYLOAD
             print(len(store.list_baselines()))
     """
     with child(tmp_path, code, small_disk) as process:
@@ -390,13 +428,12 @@ def test_a_flipped_bit_in_a_value_is_noticed_and_spares_the_others(store):
     path = state_file(store)
     data = path.read_bytes().replace(b"vectors", b"vectorr").replace(b'ded": 1', b'ded": 0')
     path.write_bytes(data)
-    with pytest.raises(StorageError, match="is damaged"):
-        load(store)
+    assert load(store) == {KEY: None}
     with pytest.raises(StorageError, match=r"encoder 'search' .* set that one again"):
-        store.find_baseline("search", "default")
-    assert store.find_baseline("other", "default") == b"fine"
+        payload_of(store)
+    assert payload_of(store, "other") == b"fine"
     store.put_baseline(info(), PAYLOAD)
-    assert store.find_baseline("search", "default") == PAYLOAD
+    assert payload_of(store) == PAYLOAD
 
 
 def test_a_newer_schema_is_refused_also_by_a_store_that_is_open(store, state):
@@ -454,7 +491,38 @@ def test_a_store_outlives_a_crash_of_postgresql(store):
             store.put_baseline(info(), b"never")
     finally:
         postgres().start()
-    assert store.find_baseline("search", "default") == PAYLOAD
+    assert payload_of(store) == PAYLOAD
+
+
+@on_postgresql
+def test_a_frozen_postgresql_is_given_up_and_not_waited_for_by_everyone(store, monkeypatch):
+    connection, tries = backends._impatient_connection(), []
+    connect = connection.connect
+    monkeypatch.setattr(connection, "connect", lambda **x: tries.append(x) or connect(**x))
+    with postgres().frozen():
+        for _ in range(10):
+            with pytest.raises(StorageError, match="cannot be used: connection timeout"):
+                store.list_baselines()
+    assert 1 <= len(tries) < 4
+
+    def is_back():
+        with suppress(StorageError):
+            return store.list_baselines()
+
+    wait_until(is_back, "PostgreSQL")
+
+
+@on_postgresql
+def test_a_postgresql_that_freezes_in_a_transaction_is_given_up(store):
+    def write():
+        with store.database.writing() as connection:
+            connection.connection.dbapi_connection.patience = 0.2
+            with postgres().frozen():
+                series.save_series(connection, KEY, "never")
+
+    with pytest.raises(StorageError, match=r"gave no answer in 0\.2 s"):
+        write()
+    assert load(store) == {}
 
 
 @pytest.mark.parametrize(
@@ -466,6 +534,8 @@ def test_a_store_outlives_a_crash_of_postgresql(store):
         "postgresql://gauge:{0}%zz@127.0.0.1:{1}/state",
         "postgresql://gauge:a@{0}@127.0.0.1:{1}/state",
         "postgresql://gauge:{0}/a@127.0.0.1:{1}/state",
+        "postgresql:/gauge:{0}@127.0.0.1:{1}/state",
+        "host=127.0.0.1 port={1} password={0}",
         "mysql://gauge:{0}@127.0.0.1:{1}/state",
     ],
 )

@@ -69,6 +69,20 @@ class Postgres:
             self._process.wait()
             wait_until(lambda: not any(map(_is_running, children)), "PostgreSQL's end")
 
+    @contextmanager
+    def frozen(self):
+        """As with a disk that hangs: connections stay open, and nothing answers."""
+        server = psutil.Process(self._process.pid)
+        server.suspend()
+        children = server.children()
+        try:
+            for child in children:
+                child.suspend()
+            yield
+        finally:
+            for process in [*children, server]:
+                process.resume()
+
     def stop(self):
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()

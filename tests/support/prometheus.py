@@ -127,7 +127,7 @@ def run_prometheus(folder, alertmanager=None):
     (manager,) = config["alerting"]["alertmanagers"]
     manager["static_configs"] = [{"targets": [alertmanager] if alertmanager else []}]
     (job,) = config["scrape_configs"]
-    del job["static_configs"]
+    del job["dns_sd_configs"]
     job["file_sd_configs"] = [{"files": [str(targets_file)], "refresh_interval": "1s"}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     command = [

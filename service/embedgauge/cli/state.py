@@ -15,11 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from embedgauge.storage.copying import copy_state
     from embedgauge.storage.store import Store
 
     source, target = Store(arguments.source), Store(arguments.target)
-    copied = copy_state(source, target)
+    copied = source.copy_to(target)
     print(f"Copied {source.name} to {target.name}:")
     for table, rows in copied.items():
         print(f"{rows:>12,}  {table.replace('_', ' ')}")

@@ -60,7 +60,7 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "unexported_batches_total": "Batches whose scores were left out because of that limit",
     "state_write_failures_total": "Failed attempts to save the state",
     "address_info": "1, labelled with the address that alerts link to",
-    "state_readable": "0 if the database could not be read, so that the other metrics may be old",
+    "state_readable": "0 if the database could not be read, or lately held a damaged series",
 }
 
 
@@ -103,7 +103,7 @@ class MonitorCollector(Collector):
         yield "unexported_batches_total", {}, monitor.unexported
         yield "state_write_failures_total", {}, monitor.write_failures
         yield "address_info", {"url": self._address}, 1
-        yield "state_readable", {}, found.fresh
+        yield "state_readable", {}, found.fresh and not monitor.found_damage
 
 
 def _scores(labels: dict[str, str], series: Series) -> Iterator[Point]:

@@ -8,12 +8,14 @@ import asyncio
 import hashlib
 import itertools
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -22,10 +24,9 @@ from pydantic import ValidationError
 
 from embedgauge.errors import NotFoundError, StorageError, quote
 from embedgauge.exporter.series import MAX_SEARCH_READINGS, Series
-from embedgauge.exporter.writer import Writer
 from embedgauge.scores.table import Params
 from embedgauge.storage import series as stored
-from embedgauge.storage.database import delete
+from embedgauge.storage.database import BASELINES, Writer, delete, select
 from embedgauge.storage.series import RefusalKey, Refusals, SeriesKey
 from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
@@ -37,6 +38,8 @@ REMEMBERED_KEYS = 100_000
 MAX_UNSAVED_BATCHES = 5_000
 # Of those that waited, so many are written with each batch or scrape.
 _CATCH_UP_BATCHES = 250
+# A damaged series shows for so long, though its next batch starts it afresh.
+_DAMAGE_SECONDS = 3600
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,8 @@ class Snapshot:
     refusals: dict[RefusalKey, Refusals]
     # False where it is the last one that could be read.
     fresh: bool = True
+    # Of the keys that were asked about, those already counted here.
+    stamps: dict[bytes, float] = field(default_factory=dict)
 
     def has_baseline(self, key: SeriesKey) -> bool:
         return (key[0], key[2]) in self.baselines or self.series[key].standing is not None
@@ -69,6 +74,14 @@ class _Batch:
     @property
     def key(self) -> SeriesKey:
         return self.result.encoder, self.result.version, self.result.dataset
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Refusals that are written together. A process's one key holds its last tally's stamp."""
+
+    stamp: float
+    refusals: dict[RefusalKey, Refusals] = field(default_factory=dict)
 
 
 class Monitor:
@@ -90,7 +103,11 @@ class Monitor:
         # Each series' last JSON, so that it is parsed only if another replica has changed it.
         self._parsed: dict[SeriesKey, tuple[str, Series]] = {}
         self._unsaved: dict[bytes, _Batch] = {}
-        self._unsaved_refusals: dict[RefusalKey, Refusals] = {}
+        self._tally_key = os.urandom(16)
+        # A tally is sealed before it is written, so that it can be written again unchanged.
+        self._sealed: _Tally | None = None
+        self._tally = _Tally(time.time())
+        self._damaged_at: dict[SeriesKey, float] = {}
         self._catching_up: Future[Any] | None = None
         self._turn = threading.RLock()
         # For /metrics while the database is away.
@@ -105,6 +122,13 @@ class Monitor:
     def write_failures(self) -> int:
         return self._writer.failures
 
+    @property
+    def found_damage(self) -> bool:
+        return (
+            self._clock() - max(self._damaged_at.copy().values(), default=-math.inf)
+            < _DAMAGE_SECONDS
+        )
+
     def count_score_sets(self, series: dict[SeriesKey, Series]) -> int:
         """A series whose scores have expired still counts as one: its state is exported."""
         oldest = self.oldest
@@ -114,22 +138,27 @@ class Monitor:
         """Each series against today's baseline, whoever set it. Blocks."""
         if catching_up := self._catch_up():
             wait([catching_up], timeout=0.5)
+        # Memory first: what is written meanwhile is then known by its key, and counts once.
+        with self._turn:
+            batches = dict(self._unsaved)
+            tallies = [
+                replace(tally, refusals=dict(tally.refusals))
+                for tally in (self._sealed, self._tally)
+                if tally and tally.refusals
+            ]
         try:
-            found = self._last_read = self._read()
+            found = self._last_read = self._read([*batches, self._tally_key])
         except StorageError as error:
             logger.error("The state was not read", extra={"detail": error.detail})
             found = replace(self._last_read, fresh=False)
         series, refusals = dict(found.series), dict(found.refusals)
-        with self._turn:
-            batches, refused = list(self._unsaved.values()), dict(self._unsaved_refusals)
-        for batch in batches:
-            self._apply(series, batch)
-        self._add_refusals(refusals, refused)
-        if found.fresh:
-            series = {
-                key: each.against(found.baselines.get((key[0], key[2])))
-                for key, each in series.items()
-            }
+        for digest, batch in batches.items():
+            if digest not in found.stamps:
+                self._apply(series, batch)
+        for tally in tallies:
+            if tally.stamp > found.stamps.get(self._tally_key, 0):
+                self._add_refusals(refusals, tally.refusals)
+        series = _against(series, found.baselines) if found.fresh else series
         return replace(found, series=series, refusals=refusals)
 
     def series_infos(self) -> list[SeriesInfo]:
@@ -184,18 +213,9 @@ class Monitor:
     def count_refusal(self, encoder: str | None, code: str) -> None:
         with self._turn:
             self._add_refusals(
-                self._unsaved_refusals, {(encoder or "", code): Refusals(1, self._clock())}
+                self._tally.refusals, {(encoder or "", code): Refusals(1, self._clock())}
             )
         self._catch_up()
-
-    async def forget_verdicts(self, encoder: str, dataset: str) -> None:
-        """Without a baseline no later verdict could ever clear an alert."""
-
-        def change(connection: sa.Connection) -> None:
-            for key, series in self._load(connection, encoder=encoder, dataset=dataset).items():
-                self._save(connection, key, series.model_copy(update={"standing": None}))
-
-        await self.write(change)
 
     async def delete(self, encoder: str, version: str | None, dataset: str | None) -> None:
         """Removes an encoder's series, or only those of one version or dataset."""
@@ -226,24 +246,31 @@ class Monitor:
             pass
         self._writer.close()
 
-    def _read(self) -> Snapshot:
-        # Series first: one that was judged by a newer baseline than these would look replaced.
-        with self._store.database.reading() as connection:
+    def _read(self, keys: Collection[bytes] = ()) -> Snapshot:
+        with self._store.database.snapshot() as connection:
             series, refusals = self._load(connection), stored.load_refusals(connection)
+            rows = select(connection, BASELINES, "encoder", "dataset", "digest")
+            stamps = stored.key_stamps(connection, keys)
         for key in self._parsed.copy().keys() - series.keys():
             self._parsed.pop(key, None)
-        return Snapshot(series, self._store.baseline_digests(), refusals)
+        baselines = {(encoder, dataset): digest for encoder, dataset, digest in rows}
+        return Snapshot(_against(series, baselines), baselines, refusals, stamps=stamps)
 
     def _load(self, connection: sa.Connection, **labels: str) -> dict[SeriesKey, Series]:
+        """Without any that is damaged, which must not take the others with it."""
         found = {}
-        for key, text in stored.load_series(self._store.database, connection, **labels).items():
+        for key, text in stored.load_series(connection, **labels).items():
             known = self._parsed.get(key)
-            if known is None or known[0] != text:
-                try:
+            if text and (known is None or known[0] != text):
+                with suppress(ValidationError):
                     known = self._parsed[key] = text, Series.model_validate_json(text)
-                except ValidationError as error:
-                    raise self._store.database.error("holds series that cannot be read") from error
-            found[key] = known[1]
+            if known and known[0] == text:
+                found[key] = known[1]
+                continue
+            if key not in self._damaged_at:
+                message = "A series is damaged; its next batch starts it afresh"
+                logger.error(message, extra=stored.series_labels(key))
+            self._damaged_at[key] = self._clock()
         return found
 
     def _save(self, connection: sa.Connection, key: SeriesKey, series: Series | None) -> None:
@@ -289,45 +316,48 @@ class Monitor:
     def _catch_up(self) -> Future[Any] | None:
         """Starts to write what waits in memory, unless that is under way. None if nothing waits."""
         with self._turn:
-            if self._catching_up or not (self._unsaved or self._unsaved_refusals):
+            if self._catching_up or not (self._unsaved or self._sealed or self._tally.refusals):
                 return self._catching_up
+            if not self._sealed and self._tally.refusals:
+                stamp = max(time.time(), self._tally.stamp + 1e-3)
+                self._sealed, self._tally = self._tally, _Tally(stamp)
             batches = list(itertools.islice(self._unsaved.values(), _CATCH_UP_BATCHES))
-            refused = dict(self._unsaved_refusals)
+            tally = self._sealed
             noted = self._catching_up = Future()
 
             def change(connection: sa.Connection) -> None:
                 for batch in batches:
                     self._count(connection, batch)
-                if refused:
-                    before = stored.load_refusals(connection)
-                    refusals = dict(before)
-                    self._add_refusals(refusals, refused)
-                    stored.save_refusals(connection, dict(refusals.items() - before.items()))
+                if tally:
+                    self._save_tally(connection, tally)
 
-            def note(done: Future[None]) -> None:
-                error = done.exception()
-                with self._turn:
-                    self._catching_up = None
-                    if not isinstance(error, StorageError):
-                        self._forget_unsaved(batches, refused)
-                if error and not isinstance(error, StorageError):
-                    logger.error("Batches or refusals were dropped", exc_info=error)
-                if error is None:
-                    self._catch_up()
-                    noted.set_result(None)
-                else:
-                    noted.set_exception(error)
-
+            note = partial(self._note_catch_up, batches, noted)
             self._writer.submit(change).add_done_callback(note)
             return noted
 
-    def _forget_unsaved(self, batches: list[_Batch], refused: dict[RefusalKey, Refusals]) -> None:
-        for batch in batches:
-            self._unsaved.pop(batch.digest, None)
-        for key, saved in refused.items():
-            total, last = self._unsaved_refusals.pop(key)
-            if total > saved.total:
-                self._unsaved_refusals[key] = Refusals(total - saved.total, last)
+    def _note_catch_up(self, batches: list[_Batch], noted: Future[Any], done: Future[None]) -> None:
+        error = done.exception()
+        with self._turn:
+            self._catching_up = None
+            if not isinstance(error, StorageError):
+                self._sealed = None
+                for batch in batches:
+                    self._unsaved.pop(batch.digest, None)
+        if error and not isinstance(error, StorageError):
+            logger.error("Batches or refusals were dropped", exc_info=error)
+        if error is None:
+            self._catch_up()
+            noted.set_result(None)
+        else:
+            noted.set_exception(error)
+
+    def _save_tally(self, connection: sa.Connection, tally: _Tally) -> None:
+        if tally.stamp > stored.key_stamps(connection, [self._tally_key]).get(self._tally_key, 0):
+            before = stored.load_refusals(connection)
+            refusals = dict(before)
+            self._add_refusals(refusals, tally.refusals)
+            stored.save_refusals(connection, dict(refusals.items() - before.items()))
+            stored.stamp_key(connection, self._tally_key, tally.stamp)
 
     def _add_refusals(
         self, refusals: dict[RefusalKey, Refusals], more: dict[RefusalKey, Refusals]
@@ -399,6 +429,12 @@ class Monitor:
                 "search scores besides the default ones; ask for fewer cutoffs"
             )
         return None
+
+
+def _against(
+    series: dict[SeriesKey, Series], baselines: dict[tuple[str, str], str]
+) -> dict[SeriesKey, Series]:
+    return {key: each.against(baselines.get((key[0], key[2]))) for key, each in series.items()}
 
 
 def _with_alarm(result: ScoreResult, series: Series | None, baseline: str | None) -> ScoreResult:

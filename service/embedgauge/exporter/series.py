@@ -59,7 +59,7 @@ class Reading(_State):
 class VerdictState(_State):
     """Where a series stands against one baseline, or a probe against its reference run."""
 
-    # The baseline's digest. None for a probe, and in what release 0.1 stored.
+    # The baseline's digest. None for a probe.
     baseline: str | None = None
     # Of the last labelled batch.
     status: Status | None = None

@@ -133,8 +133,9 @@ class Probe:
     def state(self) -> ProbeState:
         """Blocks."""
         with suppress(StorageError), self._store.database.reading() as connection:
-            if not self._unsaved:
-                self._state = self._load(connection)
+            stored = self._load(connection)
+            if not self._unsaved or stored.resets != self._state.resets:
+                self._state, self._unsaved = stored, False
         return self._state
 
     def info(self, state: ProbeState) -> ProbeInfo:

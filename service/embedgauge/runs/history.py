@@ -34,6 +34,7 @@ _T = TypeVar("_T")
 # Writes in the transaction that keeps a result. If it raises, nothing is kept.
 Also = Callable[[sa.Connection, Any], None]
 
+_GATE_WAIT_SECONDS = 2
 _PRUNE_SECONDS = 600
 _REMOVED_AT_ONCE = 500
 # Room is counted again once this share of it has been written, and freed to as much below full.
@@ -109,9 +110,12 @@ class Runs:
             reply = await self._monitor.record(reply, options, key, baseline=digest, also=write)
         elif options.record:
             try:
-                await self._monitor.write(partial(write, result=reply))
-            except StorageError as error:
-                message = f"this run is not stored: {error.detail}"
+                # A gate's answer is whole without its run, whose write goes on regardless.
+                async with asyncio.timeout(None if also else _GATE_WAIT_SECONDS):
+                    await self._monitor.write(partial(write, result=reply))
+            except (StorageError, TimeoutError) as error:
+                cause = error.detail if isinstance(error, StorageError) else "the database is busy"
+                message = f"this run is not stored: {cause}"
                 reply = with_notices(reply, [Notice(code="not_saved", message=message)])
         self.prune_if_due()
         unsaved = any(notice.code == "not_saved" for notice in reply.warnings)

@@ -165,7 +165,6 @@ async def delete_baseline(request: Request, service: Service) -> None:
     """Removes a baseline, and with it the verdict gauges of its encoder and dataset."""
     query: BaselineQuery = request.state.query
     await asyncio.to_thread(service.store.delete_baseline, query.encoder, query.dataset)
-    await service.monitor.forget_verdicts(query.encoder, query.dataset)
 
 
 @route("DELETE", "/series", "admin", query=SeriesQuery, **_DELETION)

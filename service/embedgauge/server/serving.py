@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -19,6 +20,8 @@ from embedgauge.server.state import AppState, build_state
 from embedgauge.storage.store import Store
 
 logger = logging.getLogger(__name__)
+
+_THREADS = 64
 
 
 def serve(settings: Settings, environment: Mapping[str, str]) -> None:
@@ -48,6 +51,8 @@ def is_exposed(address: str, tokens: Tokens) -> bool:
 
 
 async def _run(state: AppState, server: DrainingServer, listener: socket.socket) -> None:
+    # By default there are a few for each core, and writes that wait for a lock would take them all.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     try:
         await state.pool.start()
         async with (

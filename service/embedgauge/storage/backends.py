@@ -1,12 +1,14 @@
 """All that differs between a SQLite file and a PostgreSQL server."""
 
 import logging
+import math
 import shutil
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ DAMAGED = "is damaged; restore it from a backup, or move it away to start afresh
 
 _PROGRAM = int.from_bytes(b"embg")
 _LOCK_SECONDS = 10
-_LOCKED = f"was locked by another process for {_LOCK_SECONDS} s; try again"
+_BRIEF_LOCK_SECONDS = 0.25
+_LOCKED = "is locked by another process; try again"
 _FOREIGN = "belongs to another program; choose another --state"
 
 # Gives an empty database its tables.
@@ -35,17 +38,33 @@ class Backend(ABC):
     engine: sa.Engine
     # What messages call it. Holds no password.
     name: str
+    _locked_out_at = -math.inf
 
     def error(self, problem: str) -> StorageError:
+        if problem == _LOCKED:
+            self._locked_out_at = time.monotonic()
         return StorageError(f"{self.name} {problem}")
+
+    def begin_writing(self, connection: sa.Connection) -> None:
+        """Waits for other writers, and keeps them out until the transaction ends.
+
+        A lock that has just outlasted one wait is not waited for in full again.
+        """
+        stuck = time.monotonic() - self._locked_out_at < _LOCK_SECONDS
+        self._lock(connection, round(1000 * (_BRIEF_LOCK_SECONDS if stuck else _LOCK_SECONDS)))
+        self._locked_out_at = -math.inf
 
     @abstractmethod
     def explaining(self) -> AbstractContextManager[None]:
         """Turns the database's failures into `StorageError`."""
 
     @abstractmethod
-    def begin_writing(self, connection: sa.Connection) -> None:
-        """Waits for other writers, and keeps them out until the transaction ends."""
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """The statements that follow all see the same commits."""
+
+    @abstractmethod
+    def _lock(self, connection: sa.Connection, milliseconds: int) -> None:
+        """Begins a transaction as the only writer, waiting at most that long."""
 
     @abstractmethod
     def now(self, connection: sa.Connection) -> float:
@@ -103,8 +122,13 @@ class SQLite(Backend):
             code = getattr(getattr(error, "orig", error), "sqlite_errorcode", 0) & 0xFF
             raise self.error(self._EXPLANATIONS.get(code, DAMAGED)) from error
 
-    def begin_writing(self, connection: sa.Connection) -> None:
+    def begin_reading(self, connection: sa.Connection) -> None:
         self._check_in_place()
+        connection.exec_driver_sql("BEGIN")
+
+    def _lock(self, connection: sa.Connection, milliseconds: int) -> None:
+        self._check_in_place()
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {milliseconds}").close()
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def now(self, connection: sa.Connection) -> float:
@@ -222,11 +246,16 @@ class PostgreSQL(Backend):
     # For a URL that does not say. A server that has vanished is given up within seconds.
     _DEFAULTS = {
         "application_name": "embedgauge",
+        "client_encoding": "UTF8",
         "connect_timeout": 3,
         "keepalives_idle": 3,
         "keepalives_interval": 1,
+        # After a failover, a connection to the old primary would refuse writes for ever.
+        "target_session_attrs": "read-write",
         "tcp_user_timeout": 5000,
     }
+    # For the check that precedes each use of a connection, and for any other statement.
+    _PING_SECONDS, _STATEMENT_SECONDS = 3.0, 30.0
 
     def __init__(self, url: str, name: str) -> None:
         self.name = f"the database {name}"
@@ -243,6 +272,10 @@ class PostgreSQL(Backend):
             raise self.error("has a malformed URL; percent-encode its password")
         self._parameters: dict[str, Any] = self._DEFAULTS | given
         self.engine = _create_engine("postgresql+psycopg://", self._connect, pool_pre_ping=True)
+        sa.event.listen(self.engine, "checkout", partial(_allow, self._STATEMENT_SECONDS))
+        sa.event.listen(self.engine, "checkin", partial(_allow, self._PING_SECONDS))
+        # When to connect again, for how long the last try was in vain, and why.
+        self._away: tuple[float, float, str] | None = None
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -256,14 +289,17 @@ class PostgreSQL(Backend):
             cause = str(error.orig).partition("\n")[0]
             raise self.error(f"cannot be used: {cause}") from error
 
-    def begin_writing(self, connection: sa.Connection) -> None:
+    def begin_reading(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ")
+
+    def _lock(self, connection: sa.Connection, milliseconds: int) -> None:
         """One writer at a time, as in SQLite, so the same code is right on both.
 
         A replica that hangs while it is the writer is cut off, and does not stop the others.
         """
         connection.exec_driver_sql(
             "BEGIN ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL lock_timeout = '{_LOCK_SECONDS}s'; "
+            f"SET LOCAL lock_timeout = {milliseconds}; "
             "SET LOCAL idle_in_transaction_session_timeout = '8s'; "
             f"SELECT pg_advisory_xact_lock({_PROGRAM})"
         )
@@ -273,10 +309,56 @@ class PostgreSQL(Backend):
         return float(connection.exec_driver_sql(query).scalar_one())
 
     def _connect(self) -> Any:
+        """Where a try fails slowly, one caller at a time tries again, and the rest fail at once."""
         import psycopg
 
-        # Without prepared statements, so that a connection pooler may sit between.
-        return psycopg.connect(**self._parameters, autocommit=True, prepare_threshold=None)
+        started = time.monotonic()
+        if away := self._away:
+            due, wasted, cause = away
+            if started < due:
+                raise psycopg.OperationalError(cause)
+            self._away = started + 2 * wasted, wasted, cause
+        try:
+            # Without prepared statements, so that a connection pooler may sit between.
+            connection = _impatient_connection().connect(
+                **self._parameters, autocommit=True, prepare_threshold=None
+            )
+        except psycopg.OperationalError as error:
+            wasted = time.monotonic() - started
+            self._away = (started + 2 * wasted, wasted, str(error)) if wasted > 1 else None
+            raise
+        self._away = None
+        return connection
+
+
+@cache
+def _impatient_connection() -> Any:
+    """A frozen server's kernel still answers TCP, so no option of libpq would end the wait."""
+    import psycopg
+
+    class Impatient(psycopg.Connection[Any]):
+        patience = PostgreSQL._STATEMENT_SECONDS
+
+        def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+            return super().wait(self._in_time(gen), *arguments, **options)
+
+        def _in_time(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+            """The driver resumes this ten times a second, saying whether the socket is ready."""
+            deadline, ready = time.monotonic() + self.patience, None
+            try:
+                while (ready := (yield steps.send(ready))) or time.monotonic() < deadline:
+                    pass
+            except StopIteration as end:
+                return end.value
+            self.pgconn.finish()
+            raise psycopg.OperationalError(f"it gave no answer in {self.patience:g} s")
+
+    return Impatient
+
+
+def _allow(seconds: float, connection: Any, *_: object) -> None:
+    if connection is not None:
+        connection.patience = seconds
 
 
 def _create_engine(dialect: str, connect: Callable[[], Any], **options: Any) -> sa.Engine:

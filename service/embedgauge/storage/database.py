@@ -5,24 +5,33 @@ lacks when it is made or upgraded. After a release, a change to any of them rais
 `SCHEMA_VERSION`, and adds a script of that revision to migrations/ for the tables that exist.
 """
 
+import logging
 import pkgutil
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from embedgauge.errors import StorageError
 from embedgauge.storage.backends import DAMAGED, Backend
 
-SCHEMA_VERSION = 2
+logger = logging.getLogger(__name__)
 
+SCHEMA_VERSION = 2
+_GROUP = 256
+_COPIED_AT_ONCE = 200
+
+_T = TypeVar("_T")
 Row = Mapping[str, object]
 
 CHECKSUM = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -71,6 +80,13 @@ class Database:
                 self._open()
             with self._backend.engine.connect() as connection:
                 yield connection
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """For reads that must agree with each other."""
+        with self.reading() as connection:
+            self._backend.begin_reading(connection)
+            yield connection
 
     @contextmanager
     def writing(self, *, freeing: bool = False) -> Iterator[sa.Connection]:
@@ -130,6 +146,7 @@ class Database:
                 self._backend.begin_writing(connection)
                 if (version := self._version(connection)) < SCHEMA_VERSION:
                     if version:
+                        logger.info("Upgrading the state", extra={"from_schema": version})
                         _migrate(connection)
                     elif set(sa.inspect(connection).get_table_names()) & set(all_tables().tables):
                         raise self.error("has another program's tables; choose another --state")
@@ -138,6 +155,8 @@ class Database:
         self._is_current = True
 
     def _initialise(self, connection: sa.Connection) -> None:
+        if not sa.inspect(connection).has_table(BASELINES.name):
+            logger.info("Starting a new state, with no baselines")
         all_tables().create_all(connection)
         connection.execute(VERSION.delete())
         connection.execute(VERSION.insert().values(version_num=str(SCHEMA_VERSION)))
@@ -163,6 +182,63 @@ class Database:
                 f"has schema version {version} and this release reads up to {SCHEMA_VERSION}; "
                 "upgrade embedgauge, or choose another --state"
             )
+
+
+@dataclass(frozen=True)
+class _Change:
+    make: Callable[[sa.Connection], Any]
+    done: Future[Any] = field(default_factory=Future)
+
+
+class Writer:
+    """Group commit: changes that wait together share one transaction, off the event loop.
+
+    One thread writes, so the order holds. A change may be made again after a rollback.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self.failures = 0
+        self._database = database
+        self._waiting: deque[_Change] = deque()
+        self._thread = ThreadPoolExecutor(1, "writer")
+
+    def submit(self, make: Callable[[sa.Connection], _T]) -> Future[_T]:
+        """It cannot be cancelled: a client that leaves must not take the write with it."""
+        change = _Change(make)
+        change.done.set_running_or_notify_cancel()
+        self._waiting.append(change)
+        self._thread.submit(self._write_group)
+        return change.done
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write_group(self) -> None:
+        if group := self._take(_GROUP):
+            self._write(group)
+
+    def _take(self, most: int) -> list[_Change]:
+        return [self._waiting.popleft() for _ in range(min(most, len(self._waiting)))]
+
+    def _write(self, group: list[_Change]) -> None:
+        try:
+            with self._database.writing() as connection:
+                results = [change.make(connection) for change in group]
+        except StorageError as error:
+            self.failures += 1
+            logger.error("The state was not saved", extra={"detail": error.detail})
+            # What came meanwhile has waited for the same database, and should not wait again.
+            for change in [*group, *self._take(len(self._waiting))]:
+                change.done.set_exception(StorageError(error.detail))
+        except Exception as error:
+            if len(group) == 1:
+                group[0].done.set_exception(error)
+            else:  # One change refused, and the others must not share its fate.
+                for change in group:
+                    self._write([change])
+        else:
+            for change, result in zip(group, results, strict=True):
+                change.done.set_result(result)
 
 
 def all_tables() -> sa.MetaData:
@@ -191,6 +267,21 @@ def delete(connection: sa.Connection, table: sa.Table, **key: object) -> int:
 
 def count(connection: sa.Connection, table: sa.Table) -> int:
     return connection.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
+
+
+def copy_rows(table: sa.Table, source: Database, target: sa.Connection) -> int:
+    """In the order of the key, a few at a time: a payload may have hundreds of megabytes."""
+    key, last = sa.tuple_(*table.primary_key), None
+    query = sa.select(table).order_by(*table.primary_key)
+    query = query.limit(1 if table in (BASELINES, REFERENCES) else _COPIED_AT_ONCE)
+    while True:
+        with source.reading() as connection:
+            found = connection.execute(query if last is None else query.where(key > last))
+            rows = [dict(row) for row in found.mappings()]
+        if not rows:
+            return count(target, table)
+        target.execute(table.insert(), rows)
+        last = tuple(rows[-1][column.name] for column in table.primary_key)
 
 
 def _migrate(connection: sa.Connection) -> None:

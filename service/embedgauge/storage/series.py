@@ -2,12 +2,12 @@
 
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from embedgauge.storage.database import CHECKSUM, TABLES, Database, delete, put, select
+from embedgauge.storage.database import CHECKSUM, TABLES, delete, put, select
 
 # Encoder, version and dataset.
 SeriesKey = tuple[str, str, str]
@@ -54,14 +54,13 @@ def series_labels(key: SeriesKey) -> dict[str, str]:
     return dict(zip(("encoder", "version", "dataset"), key, strict=True))
 
 
-def load_series(
-    database: Database, connection: sa.Connection, **labels: str
-) -> dict[SeriesKey, str]:
-    states = {}
-    for encoder, version, dataset, checksum, state in select(connection, SERIES, **labels):
-        database.intact(checksum, str(state).encode())
-        states[encoder, version, dataset] = state
-    return states
+def load_series(connection: sa.Connection, **labels: str) -> dict[SeriesKey, str | None]:
+    """None for one that is damaged."""
+    rows = select(connection, SERIES, **labels)
+    return {
+        (encoder, version, dataset): state if zlib.crc32(str(state).encode()) == checksum else None
+        for encoder, version, dataset, checksum, state in rows
+    }
 
 
 def save_series(connection: sa.Connection, key: SeriesKey, state: str | None) -> None:
@@ -90,8 +89,18 @@ def remember_key(connection: sa.Connection, digest: bytes) -> bool:
     """Whether it is new."""
     if select(connection, KEYS, "created", digest=digest):
         return False
-    put(connection, KEYS, [{"digest": digest, "created": time.time()}])
+    stamp_key(connection, digest, time.time())
     return True
+
+
+def stamp_key(connection: sa.Connection, digest: bytes, stamp: float) -> None:
+    put(connection, KEYS, [{"digest": digest, "created": stamp}])
+
+
+def key_stamps(connection: sa.Connection, digests: Collection[bytes]) -> dict[bytes, float]:
+    """Of those that are remembered."""
+    rows = connection.execute(sa.select(KEYS).where(KEYS.c.digest.in_(digests))) if digests else ()
+    return {row.digest: row.created for row in rows}
 
 
 def forget_old_keys(connection: sa.Connection, keep: int) -> None:

@@ -29,6 +29,7 @@ MAX_REFERENCES = 1_000
 MAX_BASELINE_BYTES = 64 * MIB
 MAX_REFERENCE_BYTES = 512 * MIB
 _FILE = "state.sqlite3"
+_MISTYPED_URL = re.compile(r"^postgres(ql)?(:|//)|(^|\s)(host|dbname|password)=")
 
 # Called with the connection of a write, which it may stop by raising.
 Check = Callable[[Any], object]
@@ -56,6 +57,9 @@ class Store:
 
     def __init__(self, location: Path | str | None = None) -> None:
         self._url = location if isinstance(location, str) and "://" in location else None
+        if self._url is None and _MISTYPED_URL.search(str(location)):
+            # As a folder it would be this replica's alone, and its name might be a password.
+            raise StorageError("the state looks like a database; give it as postgresql://HOST/NAME")
         self.folder: Path | None = None
         if self._url is None:
             self.folder = Path(location or default_folder()).expanduser().absolute()
@@ -113,6 +117,24 @@ class Store:
         with lock, self, self.replica.living():
             yield self
 
+    def copy_to(self, target: "Store") -> dict[str, int]:
+        """All or nothing, into an empty state. Returns the rows of each table."""
+        from embedgauge.storage.database import VERSION, all_tables, copy_rows, count
+        from embedgauge.storage.replicas import LEASES, REPLICAS
+
+        if self.is_absent():
+            raise StorageError(f"{self.name} holds no state")
+        tables = [x for x in all_tables().sorted_tables if x not in (VERSION, LEASES, REPLICAS)]
+        with self.serving(), target.serving():
+            for store in (self, target):
+                with store.database.reading() as connection:
+                    if len(store.replica.alive(connection)) > 1:
+                        raise StorageError(f"a server is using {store.name}; stop it first")
+            with target.database.writing() as connection:
+                if any(count(connection, table) for table in tables):
+                    raise StorageError(f"{target.name} already holds state; copy into an empty one")
+                return {table.name: copy_rows(table, self.database, connection) for table in tables}
+
     def put_baseline(
         self, info: BaselineInfo, payload: bytes, within: "Connection | None" = None
     ) -> None:
@@ -125,32 +147,17 @@ class Store:
         row["digest"] = digest.hexdigest()
         self._put_payload("baselines", row, payload, MAX_BASELINES, within=within)
 
-    def baseline_digest(self, encoder: str, dataset: str) -> str | None:
-        """A hash of the baseline and of when it was made, read without its payload."""
-        rows = self._select("baselines", "digest", encoder=encoder, dataset=dataset)
-        return rows[0][0] if rows else None
-
-    def baseline_digests(self) -> dict[tuple[str, str], str]:
-        """By encoder and dataset."""
-        rows = self._select("baselines", "encoder", "dataset", "digest")
-        return {(encoder, dataset): digest for encoder, dataset, digest in rows}
-
     def fetch_baseline(
         self, encoder: str, dataset: str, held: Container[str] = ()
     ) -> StoredBaseline | None:
         """The payload is left out if the caller already `held` that digest."""
-        digest = self.baseline_digest(encoder, dataset)
-        if digest is None:
+        if not (rows := self._select("baselines", "digest", encoder=encoder, dataset=dataset)):
             return None
-        if digest in held:
+        if (digest := rows[0][0]) in held:
             return StoredBaseline(digest, None)
         # The digest is read again with its payload: the baseline may just have been replaced.
         found = self._read_baseline("digest", encoder, dataset)
         return StoredBaseline(*found) if found else None
-
-    def find_baseline(self, encoder: str, dataset: str) -> bytes | None:
-        found = self._read_baseline("digest", encoder, dataset)
-        return found[1] if found else None
 
     def export_baseline(self, encoder: str, dataset: str) -> tuple[BaselineInfo, bytes]:
         """What `put_baseline` was given."""
