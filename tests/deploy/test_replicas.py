@@ -96,12 +96,13 @@ def test_a_degraded_encoder_reaches_the_webhook_once_with_links_that_work(pair):
 def test_without_its_database_the_service_scores_says_so_and_recovers(pair):
     one, other = pair.servers
     set_baseline(one, "outage")
+    scores = score(one, HEALTHY, "outage", record=False)["scores"]
     score(one, MIXED_UP, "outage")
     wait_until(lambda: '"Probe ran"' in one.log + other.log, "the probe")
     postgres().kill()
     try:
         reply = score(one, HEALTHY, "outage")
-        assert reply["scores"]["precision_at_1"]["value"] > 0.9
+        assert reply["scores"] == scores
         assert (reply["verdict"], warnings(reply)) == (None, {"not_judged", "not_saved"})
         assert one.answers("/readyz")
         assert one.metric("embedgauge_state_readable") == 0
