@@ -251,3 +251,8 @@ def test_the_catalog_knows_which_options_change_each_score(change):
     before, after = (embedgauge.score(*batch, scores="all", **o).scores for o in ({}, change))
     changed = {name for name in SCORES if abs(before[name].value - after[name].value) > 1e-9}
     assert changed == {name for name, score in SCORES.items() if set(change) <= set(score.params)}
+
+
+def test_names_may_hold_the_joiners_and_spaces_of_their_script():
+    names = {"encoder": "a\u200cb\u200dc", "dataset": "検索\u3000本番", "version": "v\u00a02"}
+    assert embedgauge.score(VECTORS, **names).model_dump(include=set(names)) == names

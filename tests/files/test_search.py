@@ -56,6 +56,7 @@ QRELS_FILES = {
     "qrels": text("# judged in March\n", "{} Q0 {} {}"),
     "msmarco.tsv": text("", "{}\t0\t{}\t{}"),
     "beir.tsv": text("query-id\tcorpus-id\tscore\n", "{}\t{}\t{}"),
+    "titled.tsv": text("Judged in March\t\t\nby team 7\n\nquery\tdoc\tscore\n", "{}\t{}\t{}"),
     "bare.txt": text("", "{} {} {}"),
     "bare.csv": text("", "{},{},{}"),
     "reordered.csv": FRAME.iloc[:, ::-1].to_csv,

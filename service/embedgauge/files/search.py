@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ _GRADE = re.compile(r"score|grade|rel(evance|evant|evancy)?|label|judge?ment|rat
 _SIMILARITY = re.compile(r"score|similarity")
 _RANK = re.compile(r"rank|position|distance")
 _HEADER_WORDS = ("query-id", "query_id", "qid", "corpus-id", "doc_id", "docid")
+_MOST_TITLE_LINES = 10
 _MOST_CELLS = 30_000_000
 
 
@@ -465,11 +466,9 @@ def _open_fields(path: Path) -> Table:
     """Lines of fields parted by tabs or else by spaces, as trec_eval reads them."""
     rows: list[list[str]] = []
     with open_text(path) as stream:
-        for number, line in filled_lines(stream):
-            cells = line.strip().split("\t")
-            cells = cells if len(cells) > 2 else line.split()
-            cells = cells if len(cells) > 1 else re.split("[,;]", line)
-            cells = [cell.strip().strip('"') for cell in cells]
+        lines = ((number, line, _fields_of(line)) for number, line in filled_lines(stream))
+        head = list(islice(lines, _MOST_TITLE_LINES))
+        for number, line, cells in chain(_below_title(head), lines):
             if line.startswith("#") or (
                 rows and cells == rows[0] and not NUMBER.fullmatch(cells[-1])
             ):
@@ -493,6 +492,21 @@ def _open_fields(path: Path) -> Table:
     return table_of(
         {name: [row[at] for row in rows] for at, name in enumerate(names)}, untyped=names
     )
+
+
+def _fields_of(line: str) -> list[str]:
+    cells = line.strip().split("\t")
+    cells = cells if len(cells) > 2 else line.split()
+    cells = cells if len(cells) > 1 else re.split("[,;]", line)
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def _below_title(head: list[tuple[int, str, list[str]]]) -> list[tuple[int, str, list[str]]]:
+    """A title is what stands above the header, and has no tabs or commas to make it a row."""
+    for at, (_, line, cells) in enumerate(head):
+        if len(re.split("[\t,;]", line.strip())) == len(cells) > 1:
+            return head[at:] if any(_QUERY.fullmatch(fold(cell)) for cell in cells) else head
+    return head
 
 
 def _find(columns: Mapping[str, Any], pattern: re.Pattern[str]) -> Any:

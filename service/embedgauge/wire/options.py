@@ -1,6 +1,7 @@
 """The one flat set of options: JSON keys, query parameters, Python keywords and flags alike."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -29,7 +30,8 @@ _WITH_CUTOFF = f"^({'|'.join(name.removesuffix('@k') for name in SEARCH_SCORES)}
 
 
 def _printable(name: str) -> str:
-    if not name.isprintable():
+    # Python's test leaves out the joiners and spaces that Persian, Japanese and emoji need.
+    if not re.sub("[\u00a0\u200c\u200d\u3000]", "", name).isprintable():
         raise ValueError("must be printable text")
     return name
 
