@@ -106,7 +106,8 @@ def test_a_long_job_reaches_a_worker_that_cannot_see_the_spool(rig):
 def test_the_front_has_no_torch_and_logs_only_its_own_lines(rig):
     front = psutil.Process(rig.server.process.pid)
     assert not any("libtorch" in each.path for each in front.memory_maps())
-    first = json.loads(rig.server.log.splitlines()[0])
+    lines = [json.loads(line) for line in rig.server.log.splitlines()]
+    first = next(line for line in lines if line["message"] == "Listening")
     assert first.keys() == {"time", "level", "message", "url", "state"}
 
 
