@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING
 from embedgauge.engine.compute import CPU, Compute
-from embedgauge.engine.devices import exact_products, upload
+from embedgauge.engine.devices import HOST, exact_products, upload
 from embedgauge.engine.order import Floats, Integers, Vectors
 
 Mask = NDArray[np.bool_]
@@ -37,7 +37,6 @@ _AXES = 16
 # Of a cell, in radii. Wide cells split few copies; narrow ones thin out crowded classes.
 _CELL_WIDTHS = (8, 3, 12, 1.5, 5)
 _MOST_ROUNDS = 32
-_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +97,8 @@ def find_draws(batch: Batch, compute: Compute = CPU) -> Draws:
     """The work is linear in the rows and small, so it stays on the CPU and reports no progress."""
     rows = batch.vectors.reshape(batch.rows, -1)
     labels = None if batch.labels is None else batch.labels.codes
-    with exact_products(_HOST), np.errstate(all="ignore"):
-        hashes = Vectors(rows, False, _HOST).hashes()
+    with exact_products(HOST), np.errstate(all="ignore"):
+        hashes = Vectors(rows, False, HOST).hashes()
         _, unequal, position = np.unique(hashes, return_index=True, return_inverse=True)
         near = _near_copies(rows, unequal)
     # Only a zero vector has the hash 0.
@@ -157,7 +156,7 @@ def _near_copies(rows: Matrix, unequal: Integers) -> Integers | None:
     count = len(unequal)
     if count < 3:
         return None
-    sketch = (upload(rows, _HOST) @ _directions(rows.shape[1])).numpy()[unequal]
+    sketch = (upload(rows, HOST) @ _directions(rows.shape[1])).numpy()[unequal]
     # Neighbours in the order of the hashes are random pairs.
     steps = np.sort(_sizes(np.diff(sketch[:65].astype(np.float64), axis=0)))
     widest = _NEAR_BY_SPREAD * steps[len(steps) * 3 // 4]
@@ -214,7 +213,7 @@ def _are_near(rows: Matrix, these: Integers, those: Integers, widest: float) -> 
 
 def _stand_apart(rows: Matrix, probes: Integers, widest: float) -> bool:
     """Whether most of these rows have a gap between those near to them and all the others."""
-    matrix, centres = upload(rows, _HOST), rows[probes].astype(np.float64)
+    matrix, centres = upload(rows, HOST), rows[probes].astype(np.float64)
     radii, points = torch.from_numpy(_radii(centres, widest)), torch.from_numpy(centres)
     inside, outside = torch.zeros_like(radii), torch.full_like(radii, torch.inf)
     for chunk in _chunks(*rows.shape):

@@ -1,8 +1,10 @@
 """Choosing a device, moving data to it, and keeping its arithmetic exact."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,25 +14,73 @@ from torch.utils.dlpack import from_dlpack
 
 from embedgauge.errors import DeviceError, TooLargeError, quote
 
+log = logging.getLogger("embedgauge")
+
+HOST = torch.device("cpu")
 # Pinning copies an array on the host, which is worth it only for a small one.
 _LARGEST_PINNED_BYTES = 1 << 28
+_BUILDS = "https://download.pytorch.org/whl"
+
+
+def find_devices(wanted: str) -> tuple[list[str], str | None]:
+    """The devices meant by auto, cpu, cuda or a list such as cuda:0,cuda:1, and any warning.
+
+    Only `auto` passes over a GPU that torch cannot use.
+    """
+    wanted = wanted.strip().lower()
+    if wanted == "cpu":
+        return ["cpu"], None
+    if not re.fullmatch(r"auto|cuda|cuda:\d+(\s*,\s*cuda:\d+)*", wanted):
+        raise DeviceError(f"{quote(wanted)} is no device; use auto, cpu, cuda or cuda:0,cuda:1")
+    visible = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    named = [name.strip() for name in wanted.split(",")] if ":" in wanted else visible
+    if wanted != "auto" and not (named and set(named) <= set(visible)):
+        found = ", ".join(visible) or "no GPU"
+        raise DeviceError(f"{wanted} was asked for, but torch {torch.__version__} sees {found}")
+    obstacles = {name: _obstacle(name) for name in named}
+    usable = [name for name, obstacle in obstacles.items() if not obstacle] or ["cpu"]
+    if not (obstacle := next(filter(None, obstacles.values()), None)):
+        return usable, None
+    if wanted != "auto":
+        raise DeviceError(f"{wanted} was asked for, but {obstacle}")
+    return usable, f"Using only {', '.join(usable)}, because {obstacle}"
 
 
 def resolve_devices(wanted: str) -> list[str]:
-    """The devices meant by auto, cpu, cuda or a list such as cuda:0,cuda:1. Never falls back."""
-    wanted = wanted.strip().lower()
-    if wanted == "cpu":
-        return ["cpu"]
-    visible = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if wanted == "auto":
-        return visible or ["cpu"]
-    if not re.fullmatch(r"cuda|cuda:\d+(\s*,\s*cuda:\d+)*", wanted):
-        raise DeviceError(f"{quote(wanted)} is no device; use auto, cpu, cuda or cuda:0,cuda:1")
-    named = visible if wanted == "cuda" else [name.strip() for name in wanted.split(",")]
-    if not named or not set(named) <= set(visible):
-        found = ", ".join(visible) or "no GPU"
-        raise DeviceError(f"{wanted} was asked for, but torch {torch.__version__} sees {found}")
-    return list(dict.fromkeys(named))
+    """As `find_devices`, with the warning logged."""
+    devices, warning = find_devices(wanted)
+    if warning:
+        _warn_once(warning)
+    return devices
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    log.warning(warning)
+
+
+def _obstacle(device: str) -> str | None:
+    """Why torch cannot use a GPU that it counts, and the remedy. It opens no context there."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).partition(". ")[0].partition("\n")[0]
+        return (
+            f"torch's build for CUDA {torch.version.cuda} cannot start ({cause}); update the "
+            f"NVIDIA driver (CUDA 13 needs 580 or later), or install torch from {_BUILDS}/cu126"
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    own, builds = 10 * major + minor, " ".join(torch.cuda.get_arch_list())
+    codes = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", builds)]
+    # Machine code runs within one major version, and PTX on any later GPU. ROCm lists neither.
+    if not codes or any(n <= own and (kind != "sm" or n // 10 == major) for kind, n in codes):
+        return None
+    remedy = "cu126" if own < codes[0][1] else "cu130"
+    return (
+        f"torch {torch.__version__} has no code for {device} "
+        f"({torch.cuda.get_device_name(device)}, sm_{own}), only for {builds}; "
+        f"install a build that has, such as that of {_BUILDS}/{remedy}"
+    )
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -46,6 +96,17 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and array.nbytes <= _LARGEST_PINNED_BYTES:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def download(*tensors: torch.Tensor) -> list[NDArray[Any]]:
+    """Tensors of one device as arrays, for which the host waits once. On the CPU they are views."""
+    if tensors[0].is_cuda:
+        stream = torch.cuda.current_stream(tensors[0].device)
+        tensors = tuple(
+            each.to(HOST, non_blocking=each.nbytes <= _LARGEST_PINNED_BYTES) for each in tensors
+        )
+        stream.synchronize()
+    return [each.numpy() for each in tensors]
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -79,10 +140,15 @@ def working_on(name: str) -> Iterator[torch.device]:
         raise TooLargeError(f"the batch does not fit in the memory of {device}") from None
 
 
+def values_at_once(device: torch.device, on_cpu: int) -> int:
+    """A CPU wants a chunk that stays in its cache, and a GPU one that hides a kernel's launch."""
+    return on_cpu if device.type == "cpu" else 1 << 24
+
+
 def row_chunks(matrix: torch.Tensor, at_least: int = 1, on_cpu: int = 1 << 17) -> list[slice]:
     """Slices of rows, by default small enough that a float64 copy of one stays in cache."""
     rows, width = matrix.shape
-    step = max(at_least, (on_cpu if matrix.is_cpu else 1 << 24) // width)
+    step = max(at_least, values_at_once(matrix.device, on_cpu) // width)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 

@@ -35,13 +35,18 @@ class Vectors:
     """A batch's vectors on the device, in input order, scaled to unit length if asked."""
 
     def __init__(self, array: NDArray[np.float32], normalize: bool, device: torch.device) -> None:
-        self.raw = upload(array.reshape(-1, array.shape[-1]), device)
+        self._array = array.reshape(-1, array.shape[-1])
+        self.raw = upload(self._array, device)
         self.normalize, self.backend = normalize, backend_for(device)
 
     @cached_property
     def lengths(self) -> Floats:
-        lengths = self._raw_lengths.numpy(force=True)
-        return np.sign(lengths) if self.normalize else lengths
+        return np.sign(self._host_lengths) if self.normalize else self._host_lengths
+
+    def sample(self, which: Integers) -> Floats:
+        """What `exact` gives, from the host's own copy."""
+        chosen = self._array[which].astype(np.float64)
+        return chosen / self._host_lengths[which, None].clip(1e-300) if self.normalize else chosen
 
     def exact(self, which: torch.Tensor | slice) -> torch.Tensor:
         """A float64 copy of some of the vectors."""
@@ -63,6 +68,10 @@ class Vectors:
     @cached_property
     def _raw_lengths(self) -> torch.Tensor:
         return self.backend.lengths(self.raw)
+
+    @cached_property
+    def _host_lengths(self) -> Floats:
+        return self._raw_lengths.numpy(force=True)
 
 
 class SweepOrder:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from embedgauge.batch.search import NONE, SearchBatch
 from embedgauge.engine.backends import LlvmBackend, backend_for
-from embedgauge.engine.devices import row_chunks, upload
+from embedgauge.engine.devices import download, row_chunks, upload, values_at_once
 from embedgauge.engine.order import Floats, Integers
 
 Metric = Literal["cosine", "dot", "euclidean"]
@@ -191,7 +191,7 @@ class Ranker:
             self._of_results[places] = values.numpy(force=True)
 
     def finish(self) -> Ranking:
-        values, entries = self._values.numpy(force=True), self._entries.numpy(force=True)
+        values, entries = download(self._values, self._entries)
         order = np.argsort(-values)
         values, entries = (np.take_along_axis(each, order, axis=1) for each in (values, entries))
         tied = np.flatnonzero((values[:, 1:] == values[:, :-1]).any(axis=1))
@@ -368,7 +368,7 @@ def _sum(terms: Tensor) -> Tensor:
 
 
 def _tile_values(device: torch.device) -> int:
-    return 1 << (20 if device.type == "cpu" else 24)
+    return values_at_once(device, 1 << 20)
 
 
 def _spans(count: int, longest: int) -> Iterator[slice]:

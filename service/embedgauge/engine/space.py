@@ -156,7 +156,7 @@ class Space:
         self.dimensions = vectors.raw.shape[1]
         count = min(_SAMPLE, order.size)
         spaced = np.arange(count) * (order.size - 1) // max(1, count - 1)
-        sample = vectors.exact(upload(order.source[spaced], self.device)).numpy(force=True)
+        sample = vectors.sample(order.source[spaced])
         # A median is one of the values, so whole numbers stay whole and ties stay ties.
         by_dimension = sample.T.copy()
         by_dimension.sort()

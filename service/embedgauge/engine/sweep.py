@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from embedgauge.engine.backends.portable import Kernel, Operand, Step
 from embedgauge.engine.compute import Progress
-from embedgauge.engine.devices import upload
+from embedgauge.engine.devices import download, upload
 from embedgauge.engine.order import Floats, Integers, Relation
 from embedgauge.engine.ranks import WholeRows
 from embedgauge.engine.reductions import (
@@ -141,12 +141,8 @@ class _Sweep:
             self._visit(reducer, shape, thread, stop)
 
         run_threads(work, self._threads)
-        return merge(
-            [
-                {each: running.finish().numpy(force=True) for each, running in state.items()}
-                for state in states
-            ]
-        )
+        found = (download(*(running.finish() for running in state.values())) for state in states)
+        return merge([dict(zip(states[0], arrays, strict=True)) for arrays in found])
 
     def _visit(
         self, reducer: "TileReducer", shape: TileShape, thread: int, stop: threading.Event

@@ -51,6 +51,9 @@ MOST_ROWS = 50
 _RETRIEVAL = "map_at_r"
 # With fewer anchors, their own draw would hide what else makes a part vary.
 _FEWEST_PART_ANCHORS = 200
+# A part of up to this many pairs is scored on the host, in about the time that a GPU would spend
+# on starting kernels and handing results back.
+_SMALL_PART_PAIRS = 1 << 20
 # The losses' promised accuracy: a smaller fall may be rounding.
 _ROUNDING = 1e-5
 # Warnings about the rows and their labels, which both sides share.
@@ -213,10 +216,13 @@ class _Parts:
         part = self._pair.take(rows)
         anchors = math.ceil(self._share * _labelled_rows(part.current)) if self._share < 1 else None
         request = replace(request, anchors=anchors, draws=Draws.independent(len(rows)))
-        before, after = (
-            measure(batch, request, passes.next(self._part_work))
-            for batch in (part.current, part.candidate)
-        )
+
+        def measured(batch: Batch) -> Measurement:
+            compute = passes.next(self._part_work)
+            small = (batch.rows * batch.partitions) ** 2 <= _SMALL_PART_PAIRS
+            return measure(batch, request, replace(compute, device="cpu") if small else compute)
+
+        before, after = measured(part.current), measured(part.candidate)
         return find_changes(request.names, before, after, self._codes[rows])
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from embedgauge.engine.devices import row_chunks
+from embedgauge.engine.devices import row_chunks, upload
 from embedgauge.engine.precision import SweepResult, Terms
 from embedgauge.engine.reductions import OTHERS, LogSumExp
 from embedgauge.engine.space import Logits, Space
@@ -53,7 +53,7 @@ def _effective_rank(space: Space) -> Estimate:
     vectors = space.vectors
     if not vectors.lengths.any():
         return Estimate(None, reason="every vector is zero")
-    source = torch.as_tensor(space.order.source, device=space.device)
+    source = upload(space.order.source, space.device)
     size, dimensions = vectors.raw.shape
     if size <= dimensions:
         wide = vectors.exact(source)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from embedgauge.batch.labels import shorten
-from embedgauge.engine.devices import upload
+from embedgauge.engine.devices import download, upload
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.match import (
     FEWEST_LANDMARKS,
@@ -122,12 +122,15 @@ class _Usual:
         self._slopes = self._doubt @ (around.T @ values)
         leverage = torch.linalg.vecdot(around @ self._doubt, around)[:, None]
         variances = ((values - around @ self._slopes) ** 2 / (1 - leverage)).mean(dim=0)
-        self._errors = variances[:2].clamp(min=0.5).sqrt().double().numpy(force=True)
-        self._step = max(float(variances[2:].sum().sqrt()), 1e-6)
-        # No one direction holds a larger share of the steps' variance than this.
         some = steps[held_out[upload(shuffled(len(fresh))[:256], device)]].double()
         spectrum = torch.linalg.eigvalsh(some @ some.T).clamp(min=1e-30)
-        self._widest = float(spectrum[-1] / spectrum.sum())
+        self._errors, step, widest = download(
+            variances[:2].clamp(min=0.5).sqrt().double(),
+            variances[2:].sum().sqrt(),
+            # No one direction holds a larger share of the steps' variance than this.
+            spectrum[-1] / spectrum.sum(),
+        )
+        self._step, self._widest = max(float(step), 1e-6), float(widest)
 
     def excess(self, located: Located) -> Floats:
         """Each row's two signals over those of the landmarks around it, in standard deviations."""
@@ -141,11 +144,12 @@ class _Usual:
         change = shares - self._shares
         unexplained = values - self._values - change @ self._slopes
         # A batch from a small part of the space rests on the luck of the few rows there.
-        sampling, doubt = 1 / len(rows) + 1 / self._rows, float(change @ self._doubt @ change)
+        doubt, distance, blur, length = torch.stack(
+            [change @ self._doubt @ change, *unexplained[:2], unexplained[2:].norm()]
+        ).tolist()
+        sampling, shift = 1 / len(rows) + 1 / self._rows, length / self._step
         noise = math.sqrt(sampling + doubt)
         errors = self._errors * math.sqrt(sampling + _MISFIT * doubt)
-        distance, blur = unexplained[:2].tolist()
-        shift = float(unexplained[2:].norm()) / self._step
         signals = (
             ("neighbour_distance", distance, min(distance, -_CLIP), 0, errors[0]),
             ("neighbour_blur", blur, min(blur, -_CLIP), 0, errors[1]),

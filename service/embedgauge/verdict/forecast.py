@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embedgauge.engine.devices import upload
+from embedgauge.engine.devices import download, upload, values_at_once
 from embedgauge.verdict.sensitivity import ErrorRate
 from embedgauge.verdict.strata import Floats, Integers, places, shuffled
 from embedgauge.verdict.triplets import SHORTLIST, Sample
@@ -174,7 +174,7 @@ class _Groups:
     def distances(self, baseline: Sample, turn: torch.Tensor) -> torch.Tensor:
         """From each row to each slot of its group; minus infinity where that is no positive."""
         device, slots = turn.device, self.members.shape[1]
-        step = max(1, _VALUES_AT_ONCE // (slots * baseline.values.shape[1]))
+        step = _step(device, slots * baseline.values.shape[1])
         chunks = map(baseline.gather, torch.split(turn[upload(self.members, device)], step))
         within = torch.cat([baseline.distances(chunk, chunk, positive=True) for chunk in chunks])
         positive = self.filled[:, None, :] & ~np.eye(slots, dtype=bool)
@@ -222,14 +222,18 @@ def _meet_negatives(
         *upload(by_row[:2, panels, None].mT, device),
         *upload(by_row[2:, anchors, None], device),
     )
-    step = max(1, _VALUES_AT_ONCE // (kin[0].size * groups.members.shape[1]))
+    step = _step(device, kin[0].size * groups.members.shape[1])
     chunks = zip(*(each.split(step) for each in by_block), strict=True)
     met = zip(*(_meet(baseline, *chunk) for chunk in chunks), strict=True)
-    errors, harms = (torch.cat(each).double().numpy(force=True) for each in met)
+    errors, harms = download(*(torch.cat(each).double() for each in met))
     pairs = np.empty((rows + 1, *errors.shape[2:]))
     pairs[anchors] = errors
     negatives = [np.bincount(panels.ravel(), harms[:, kind].ravel(), rows + 1) for kind in range(2)]
     return pairs[:rows], np.array(negatives, np.float64)[:, :rows]
+
+
+def _step(device: torch.device, values_each: int) -> int:
+    return max(1, values_at_once(device, _VALUES_AT_ONCE) // values_each)
 
 
 def _meet(baseline: Sample, *blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 from embedgauge.batch import Batch
 from embedgauge.batch.labels import MISSING, Label
 from embedgauge.engine.copies import Draws, Mask
-from embedgauge.engine.devices import sort_rows, upload
+from embedgauge.engine.devices import sort_rows, upload, values_at_once
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.sensitivity import Sensitivity
 from embedgauge.verdict.strata import (
@@ -42,7 +42,7 @@ NEIGHBOURS, MOST_MATES = 32, 8
 _LANDMARKS = 512
 FEWEST_LANDMARKS = NEIGHBOURS + 2 * MOST_MATES
 _BASELINE_PROBES = 2_048
-_PROBES_AT_ONCE = 512
+_PAIRS_AT_ONCE = 1 << 18
 # In units of the baseline's spread. It keeps the squares within float32.
 _FARTHEST = 1e9
 
@@ -106,12 +106,13 @@ class Landmarks:
         """`hidden` is (rows, landmarks): the landmarks that a row must not see."""
         scaled, parts = self._scaled(points), []
         numbers = torch.arange(len(self.points), dtype=torch.int32, device=self._device)
-        for start in range(0, len(scaled), _PROBES_AT_ONCE):
-            chunk = scaled[start : start + _PROBES_AT_ONCE]
+        step = values_at_once(self._device, _PAIRS_AT_ONCE) // _LANDMARKS
+        for start in range(0, len(scaled), step):
+            chunk = scaled[start : start + step]
             squares = chunk.square().sum(dim=1, keepdim=True) + self._squares
             squares.addmm_(chunk, self.points.T, alpha=-2).clamp_(min=1e-12)
             if hidden is not None:
-                mask = upload(hidden[start : start + _PROBES_AT_ONCE], self._device)
+                mask = upload(hidden[start : start + step], self._device)
                 squares.masked_fill_(mask, _FARTHEST**2)
             # Positive floats sort as their bits do.
             keys = squares.view(torch.int32).bitwise_and_(-_LANDMARKS).bitwise_or_(numbers)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from embedgauge.engine.devices import row_chunks, upload
+from embedgauge.engine.devices import download, row_chunks, upload
 from embedgauge.verdict.baseline import Baseline, Extent
 from embedgauge.verdict.match import Case, Finding, Landmarks
 from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY, critical_z
@@ -141,7 +141,8 @@ class _Centres:
             norms[0, rows] = chunk.norm(dim=1)
             norms[1, rows] = chunk.sub_(start).norm(dim=1)
             sums.index_add_(0, classes[rows], chunk)
-        means, (sizes, offsets) = sums.numpy(force=True) / counts[:, None], norms.numpy(force=True)
+        totals, (sizes, offsets) = download(sums, norms)
+        means = totals / counts[:, None]
         scatter = np.maximum(strata.class_sums(offsets**2) - counts * lengths(means) ** 2, 0)
         length, square = (strata.class_sums(each) / counts for each in (sizes, sizes**2))
         return cls(counts, means, scatter, length, square)

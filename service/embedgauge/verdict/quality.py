@@ -7,6 +7,7 @@ import torch
 
 from embedgauge.batch.labels import shorten
 from embedgauge.engine.copies import Mask
+from embedgauge.engine.devices import HOST, exact_products
 from embedgauge.verdict.baseline import Baseline
 from embedgauge.verdict.drift import stuck_share
 from embedgauge.verdict.forecast import forecast
@@ -240,10 +241,12 @@ def _worst_partition(case: Case, match: Match) -> int | None:
     sides = match.batch.first(counts), case.baseline.sample.first(counts, match.classes)
 
     def error(side: Strata, partition: int) -> float:
-        alone = Sample.of(Strata(side.vectors[:, [partition]], counts), case.device)
+        alone = Sample.of(Strata(side.vectors[:, [partition]], counts), HOST)
         return _overall(alone, rank_positives(alone).triplet)
 
-    rises = [error(sides[0], each) - error(sides[1], each) for each in range(case.batch.partitions)]
+    # Many small samples, for each of which the host would have to wait on a GPU.
+    with exact_products(HOST):
+        rises = [error(sides[0], at) - error(sides[1], at) for at in range(case.batch.partitions)]
     second, most = sorted(rises)[-2:]
     return rises.index(most) if most > max(3 * second, 0.05) else None
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from embedgauge.engine.devices import sort_rows, upload
+from embedgauge.engine.devices import download, sort_rows, upload, values_at_once
 from embedgauge.verdict.strata import Classes, Floats, Integers, Strata, places
 
 SHORTLIST = 8
@@ -46,10 +46,15 @@ class Sample(Classes):
         given = upload(strata.sample_partitions(), device)
         values = given.flatten(0, 1)
         squares = torch.linalg.vecdot(values, values)
-        if not _suits_float32(values, float(squares.max()) ** 0.5):
+        largest, gap = map(float, download(squares.max(), _fine_gap(values)))
+        longest = largest**0.5
+        if not (
+            _FLOAT32_LENGTHS[0] < longest < _FLOAT32_LENGTHS[1] and gap > _FLOAT32_GAP * longest
+        ):
             values = values.double()
             squares = torch.linalg.vecdot(values, values)
-        scale = 1 / float(squares.max()) if squares.any() else 1.0
+            largest = float(squares.max())
+        scale = 1 / largest if largest else 1.0
         vectors = torch.arange(len(values), device=device).view(given.shape[:2])
         return cls(strata.counts, vectors, values, squares * scale, scale)
 
@@ -89,7 +94,8 @@ class ClassErrors:
 
 def rank_positives(sample: Sample) -> ClassErrors:
     """Over every triplet of a sample with two classes or more."""
-    parts = [_anchor_errors(sort_rows(keys)) for keys in _neighbour_keys(sample)]
+    others = sample.vectors[1:].numel()
+    parts = [_anchor_errors(sort_rows(keys), others) for keys in _neighbour_keys(sample)]
     return ClassErrors(*(_by_class(sample, errors) for errors in np.concatenate(parts, axis=1)))
 
 
@@ -108,7 +114,7 @@ def _neighbour_keys(sample: Sample) -> Iterator[torch.Tensor]:
     values, lengths = gathered = sample.gather(sample.vectors.ravel())
     classes = sample.classes.repeat(partitions).astype(np.int16)
     everyone = torch.arange(rows * partitions, device=device)
-    step = max(1, _PAIRS_AT_ONCE // len(everyone))
+    step = max(1, values_at_once(device, _PAIRS_AT_ONCE) // len(everyone))
     for chunk in (slice(start, start + step) for start in range(0, len(everyone), step)):
         anchors, kin = everyone[chunk], upload(classes[chunk, None] == classes, device)
         kin = kin.view(torch.uint8)
@@ -120,9 +126,9 @@ def _neighbour_keys(sample: Sample) -> Iterator[torch.Tensor]:
         yield keys.scatter_(1, own_rows, _OWN_ROW)
 
 
-def _anchor_errors(ordered: torch.Tensor) -> Floats:
+def _anchor_errors(ordered: torch.Tensor, others: int) -> Floats:
+    """`others` counts the vectors outside an anchor's own row."""
     hits = (ordered & 1).bool().numpy(force=True)
-    others = hits.shape[1] - int((ordered[0] == _OWN_ROW).sum())
     anchor, rank = np.divmod(np.flatnonzero(hits), hits.shape[1])
     positives = np.bincount(anchor, minlength=len(hits))
     ahead = (rank - places(positives)) / (others - positives)[anchor]
@@ -138,9 +144,7 @@ def _by_class(sample: Sample, errors: Floats) -> Floats:
     return np.where(sample.counts > 1, sums / sample.counts, np.nan)
 
 
-def _suits_float32(vectors: torch.Tensor, longest: float) -> bool:
+def _fine_gap(vectors: torch.Tensor) -> torch.Tensor:
     """Vectors come class by class, so neighbours in the array show the finest gaps."""
     step = -(-len(vectors) // _GAP_PAIRS)
-    gaps = (vectors[1::step] - vectors[:-1:step]).norm(dim=1)
-    in_range = _FLOAT32_LENGTHS[0] < longest < _FLOAT32_LENGTHS[1]
-    return in_range and float(gaps.quantile(0.1)) > _FLOAT32_GAP * longest
+    return (vectors[1::step] - vectors[:-1:step]).norm(dim=1).quantile(0.1)
