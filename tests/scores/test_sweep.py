@@ -1,5 +1,6 @@
 """Tile planning, the retry, and what a GPU needs of the tile loop."""
 
+import threading
 import tracemalloc
 from dataclasses import replace
 
@@ -177,6 +178,11 @@ def test_threads_answer_in_order_and_pass_on_a_failure():
     assert run_threads(lambda thread, stop: thread * 10, 5) == [0, 10, 20, 30, 40]
     with pytest.raises(ZeroDivisionError):
         run_threads(lambda thread, stop: 1 / (thread - 1), 3)
+
+
+def test_the_caller_always_has_a_task_from_which_to_report_progress():
+    firsts = {run_threads(lambda thread, stop: threading.get_ident(), 2)[0] for _ in range(200)}
+    assert firsts == {threading.get_ident()}
 
 
 @pytest.mark.parametrize(

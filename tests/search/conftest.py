@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from embedgauge.engine import backends, search, search_kernel
-from embedgauge.scores import search_losses
+from embedgauge.scores.search import Losses
 
 NEEDS_CUDA = [
     pytest.mark.gpu,
@@ -23,7 +23,7 @@ def device(request, monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes a small batch take a large one's path: many pieces, tiles and threads."""
-    for reader in (search.Ranker, search_kernel.CompiledRanker, search_losses.Losses):
+    for reader in (search.Ranker, search_kernel.CompiledRanker, Losses):
         monkeypatch.setattr(reader, "piece_values", 128 * 70)
     monkeypatch.setattr(search, "_tile_values", lambda _: 512)
     monkeypatch.setattr(search_kernel, "_VALUES_WORTH_A_THREAD", 1)

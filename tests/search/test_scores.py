@@ -17,8 +17,7 @@ from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.scoring import score_batch
 from embedgauge.scores import search
 from embedgauge.scores.measurement import Request
-from embedgauge.scores.search import measure_search
-from embedgauge.scores.search_losses import LOSSES
+from embedgauge.scores.search import LOSSES, measure_search
 from embedgauge.scores.table import SEARCH_PANEL, Params
 from embedgauge.wire.options import Options
 

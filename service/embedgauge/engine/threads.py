@@ -9,6 +9,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -43,17 +44,21 @@ def over_rows(task: Callable[[slice], _Result], matrix: torch.Tensor) -> list[_R
 
 
 def run_threads(task: Callable[[int, threading.Event], _Result], count: int) -> list[_Result]:
-    """Each thread's result. When one raises, the event asks the others to stop."""
+    """Each thread's result. When one raises, the event asks the others to stop.
+
+    Task 0 runs on the calling thread, which alone may report progress.
+    """
     stop = threading.Event()
     if count == 1:
         return [task(0, stop)]
-    waiting, results, failures = iter(range(count)), {}, []
+    waiting, results, failures = iter(range(1, count)), {}, []
+    caller = threading.get_ident()
 
     def body(_: object) -> None:
         _this_thread.in_team = True
         try:
             with torch.inference_mode():
-                for thread in waiting:
+                for thread in chain([0] if threading.get_ident() == caller else [], waiting):
                     results[thread] = task(thread, stop)
         except BaseException as failure:  # An exception cannot cross into C.
             failures.append(failure)
