@@ -1,4 +1,4 @@
-"""Load and faults against a real `embedgauge serve` on loopback: python -m benchmarks.soak."""
+"""Load and faults on loopback, for one server and for two replicas: python -m benchmarks.soak."""
 
 import argparse
 import tempfile
@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import soak_faults, soak_load
 from benchmarks.soak_client import Ledger
 from benchmarks.timing import Table
+from tests.support.databases import run_postgres
 from tests.support.faults import Faults
 from tests.support.server import serve, wait_until
 
@@ -20,8 +21,10 @@ SETTINGS = {
 }
 
 
-def soak(folder, requests, rounds):
-    table, faults, scratch, ledgers = Table("Soak"), Faults(folder), folder / "tmp", []
+def one_server(folder, requests, rounds):
+    """It gets a tenth of the requests, which are larger, and twice the rounds."""
+    table = Table("One server on SQLite")
+    faults, scratch, ledgers = Faults(folder), folder / "tmp", []
     scratch.mkdir()
 
     @contextmanager
@@ -34,9 +37,9 @@ def soak(folder, requests, rounds):
 
     trials = soak_faults.Trials(table, faults)
     with service() as ledger:
-        soak_load.overload(ledger, table, scratch, requests)
+        soak_load.overload(ledger, table, scratch, requests // 10)
         soak_load.largest_body(ledger, table, scratch)
-        trials.lost_workers(ledger, rounds)
+        trials.lost_workers(ledger, 2 * rounds)
         trials.broken_context(ledger)
         trials.failing_starts(ledger)
         trials.leaving_clients(ledger)
@@ -55,13 +58,28 @@ def soak(folder, requests, rounds):
     return table.exit_status
 
 
+def replicas(folder, requests, rounds):
+    table = Table("Two replicas on PostgreSQL")
+    with run_postgres() as postgres, soak_faults.Fleet(folder, postgres) as fleet:
+        stream = soak_load.Stream(fleet, requests)
+        stream.run(table, fleet.kills(rounds))
+        stream.audit_runs(table)
+        stream.audit_windows(table)
+        fleet.rolling_restart(table)
+    return table.exit_status
+
+
 def main():
+    parts = {"server": one_server, "replicas": replicas}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000, help="in the overload")
-    parser.add_argument("--rounds", type=int, default=20, help="of killing, and of freezing")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        return soak(Path(folder), arguments.requests, arguments.rounds)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--rounds", type=int, default=10, help="of each kind of kill")
+    arguments, missed = parser.parse_args(), 0
+    for name in [arguments.only] if arguments.only else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            missed |= parts[name](Path(folder), arguments.requests, arguments.rounds)
+    return missed
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 import http.client
 import json
 import math
+import random
 import socket
 import threading
-from collections import Counter
+import time
+import uuid
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -28,9 +31,24 @@ class Call:
     method: str = "POST"
     route: str = "/score"
     query: str = ""
+    # Other fields that its reply must have.
+    fields: dict = field(default_factory=dict)
 
     def asking(self, query):
         return replace(self, query=query)
+
+    def with_header(self, name, value):
+        return replace(self, headers=self.headers | {name: value})
+
+    def send(self, connection):
+        connection.request(self.method, f"{self.route}?{self.query}", self.body, self.headers)
+        return connection.getresponse()
+
+    def is_answered_by(self, reply):
+        return self.fields.items() <= reply.items() and all(
+            math.isclose(reply["scores"][name]["value"], value, rel_tol=1e-6, abs_tol=1e-9)
+            for name, value in self.scores.items()
+        )
 
 
 def scoring(rows, dimensions, encode=as_npz, *, checked=True):
@@ -44,23 +62,25 @@ def scoring(rows, dimensions, encode=as_npz, *, checked=True):
     )
 
 
+def connect(server):
+    return http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+
+
 class Ledger:
+    """Of calls to one server, each sent once."""
+
     def __init__(self, server):
         self.server = server
         self.statuses, self.refusals, self.outcomes = Counter(), Counter(), Counter()
         self._lock = threading.Lock()
 
-    def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=PATIENCE)
-
     def send(self, call, connection=None):
         """The outcome: "ok", an error's code, "wrong" or "unanswered"."""
         if connection is None:
-            with closing(self.connect()) as connection:
+            with closing(connect(self.server)) as connection:
                 return self.send(call, connection)
         try:
-            connection.request(call.method, f"{call.route}?{call.query}", call.body, call.headers)
-            return self.note(call, connection.getresponse())
+            return self.note(call, call.send(connection))
         except (OSError, http.client.HTTPException):
             connection.close()
             return self._enter("unanswered")
@@ -120,12 +140,47 @@ class Ledger:
         return outcome
 
 
+class Receipts:
+    """Of calls that are sent to any replica, under one key, until one has been acknowledged."""
+
+    def __init__(self, servers):
+        self.servers = servers
+        # Each acknowledged call's run, or None, by its kind. And what all tries came to.
+        self.runs, self.tries = defaultdict(list), []
+
+    def insist(self, kind, call, connections):
+        call = call.with_header("Idempotency-Key", uuid.uuid4().hex)
+        deadline = time.monotonic() + 2 * PATIENCE
+        while not self._try(kind, call, connections):
+            assert time.monotonic() < deadline, f"a {kind} was never acknowledged"
+            time.sleep(random.uniform(0.1, 0.5))
+
+    def _try(self, kind, call, connections):
+        server = random.choice(self.servers)
+        connection = connections.get(server.port) or connect(server)
+        connections[server.port] = connection
+        try:
+            response = call.send(connection)
+            reply = json.loads(response.read())
+        except (OSError, http.client.HTTPException):
+            connections.pop(server.port).close()
+            self.tries.append("unanswered")
+            return False
+        outcome = _judge(call, response, reply)
+        if outcome == "wrong":
+            print(f"  wrong: {kind}, {response.status}, {reply}", flush=True)
+        elif "not_saved" in {notice["code"] for notice in reply.get("warnings", [])}:
+            outcome = "not_saved"
+        self.tries.append(outcome)
+        if outcome == call.fate:
+            self.runs[kind].append(reply.get("run_id") or reply.get("id"))
+        return outcome in (call.fate, "wrong")
+
+
 def _judge(call, response, reply):
-    if response.status == 200:
-        right = call.fate == "ok" and all(
-            math.isclose(reply["scores"][name]["value"], value, rel_tol=1e-6, abs_tol=1e-9)
-            for name, value in call.scores.items()
-        )
+    if response.status in (200, 202):
+        # A long job is judged once it is done.
+        right = call.fate == "ok" and ("Prefer" in call.headers or call.is_answered_by(reply))
         return "ok" if right else "wrong"
     well_formed = (
         response.getheader("Content-Type") == "application/problem+json"

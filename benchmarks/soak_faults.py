@@ -1,14 +1,24 @@
-"""The soak's faults, each against a running service with two workers."""
+"""The soak's faults, against one server with two workers, and against two replicas."""
 
+import random
 import select
+import socket
+import socketserver
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import psutil
 
+import embedgauge
+from benchmarks.batches import unit_vectors
 from benchmarks.soak_client import scoring
+from embedgauge.errors import EmbedgaugeError
 from tests.support.faults import is_alive, workers_of
-from tests.support.server import wait_until
+from tests.support.server import serve, wait_until
 
 QUEUE_JOBS = 16
 UPLOAD_SECONDS = 2
@@ -185,6 +195,113 @@ class Trials:
             "  baselines and batches acknowledged", len(baselines + batches), at_least=40
         )
         self.table.add("  of which lost", lost, at_most=0)
+
+
+class Fleet:
+    """Two replicas on PostgreSQL, each with a spool of its own."""
+
+    def __init__(self, folder, postgres):
+        self.servers, self._stacks = [None, None], [ExitStack(), ExitStack()]
+        self._folder, self._postgres, self._url = folder, postgres, postgres.new_database()
+
+    def __enter__(self):
+        with ThreadPoolExecutor() as together:
+            list(together.map(self._start, (0, 1)))
+        return self
+
+    def __exit__(self, *_):
+        for stack in self._stacks:
+            stack.close()
+
+    def kills(self, rounds):
+        """Each returns once what it killed is back."""
+        kills = (self._kill_worker, self._kill_replica, self._kill_postgres)
+        return [partial(kill, turn % 2) for turn in range(rounds) for kill in kills]
+
+    def runs(self, encoder):
+        query = {"encoder": encoder, "limit": 1000}
+        while query.get("cursor", "") is not None:
+            page = self.servers[1].http.get("/runs", params=query).raise_for_status().json()
+            yield from page["runs"]
+            query["cursor"] = page["next"]
+
+    def run(self, run_id):
+        return self.servers[0].http.get(f"/runs/{run_id}").json()
+
+    def gap(self, expected, metric, **labels):
+        """How far the worse replica's metric is from that."""
+        found = (server.metric(f"embedgauge_{metric}", **labels) or 0 for server in self.servers)
+        return round(max(abs(each - expected) for each in found))
+
+    def rolling_restart(self, table):
+        """As Kubernetes does it: a new replica, with an empty spool, before an old one stops."""
+        over, (vectors, labels) = threading.Event(), unit_vectors(48, 4, 8)
+
+        def keep_scoring(url):
+            outcomes = Counter()
+            with embedgauge.Client(url) as client:
+                while not over.wait(0.05):
+                    try:
+                        saved = client.score(vectors, labels, encoder="rolling").run_id
+                    except EmbedgaugeError:
+                        saved = None
+                    outcomes["saved" if saved else "failed"] += 1
+            return outcomes
+
+        with _balancer(self.servers) as url, ThreadPoolExecutor(4) as threads:
+            clients = [threads.submit(keep_scoring, url) for _ in range(4)]
+            try:
+                for index in (0, 1):
+                    with self._stacks[index].pop_all():
+                        self._start(index, spool="new")
+                    time.sleep(2)
+            finally:
+                over.set()
+            seen = sum((client.result() for client in clients), Counter())
+        miscounted = self.gap(seen["saved"], "batches_total", encoder="rolling")
+        table.add("batches from the client through a rolling restart", seen["saved"], at_least=20)
+        table.add("  failed, or not saved", seen["failed"], at_most=0)
+        table.add("  lost, or counted twice", miscounted, at_most=0)
+
+    def _start(self, index, spool="spool"):
+        flags = ["--state", self._url, "--spool", self._folder / f"{spool}-{index}"]
+        server = serve(self._folder, *flags, "--log-level=warning")
+        self.servers[index] = self._stacks[index].enter_context(server)
+
+    def _kill_worker(self, index):
+        server = self.servers[index]
+        (worker,) = wait_until(lambda: workers_of(server.process.pid))
+        worker.kill()
+        wait_until(lambda: workers_of(server.process.pid) - {worker} and server.answers("/readyz"))
+
+    def _kill_replica(self, index):
+        self.servers[index].process.kill()
+        self._stacks[index].close()
+        self._start(index)
+
+    def _kill_postgres(self, _):
+        self._postgres.kill()
+        time.sleep(2)
+        self._postgres.start()
+
+
+@contextmanager
+def _balancer(servers):
+    """Gives each new connection to one of `servers`, as a Kubernetes Service does."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            address = "127.0.0.1", random.choice(servers).port
+            with suppress(OSError), socket.create_connection(address) as replica:
+                other = {replica: self.request, self.request: replica}
+                while data := (end := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                    other[end].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
 
 
 def _exactly(figure):
