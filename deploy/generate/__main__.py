@@ -64,7 +64,7 @@ def _replicas() -> list[object]:
     (container,) = pod["containers"]
     # By name, so that a secret without it stops the pod, which would else keep a state of its own.
     state = {"secretKeyRef": {"name": "embedgauge", "key": "EMBEDGAUGE_STATE"}}
-    container["env"] = [
+    container["env"] += [
         {"name": "EMBEDGAUGE_STATE", "valueFrom": state},
         {"name": "EMBEDGAUGE_SPOOL", "value": "/var/lib/embedgauge/spool"},
     ]

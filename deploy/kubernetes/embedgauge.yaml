@@ -45,6 +45,10 @@ spec:
           envFrom:
             - secretRef:
                 name: embedgauge
+          env:
+            # 2 GiB. A long job's upload must fit on the volume, and its vectors in memory.
+            - name: EMBEDGAUGE_MAX_SPOOL_BYTES
+              value: "2147483648"
           resources:
             requests:
               cpu: "2"

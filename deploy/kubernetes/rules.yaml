@@ -325,7 +325,7 @@ spec:
           labels:
             severity: warning
           annotations:
-            summary: State cannot be written, so a restart would lose recent verdicts.
+            summary: The state cannot be read or written, so batches may go unjudged or be lost.
             runbook: docs/runbook.md#embedgaugestatenotsaved
             runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugestatenotsaved'
             page_url: *fleet

@@ -347,7 +347,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: State cannot be written, so a restart would lose recent verdicts.
+              summary: The state cannot be read or written, so batches may go unjudged or be lost.
               runbook: docs/runbook.md#embedgaugestatenotsaved
               runbook_url: /ui/runbook#embedgaugestatenotsaved
               page_url: /
@@ -422,7 +422,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: State cannot be written, so a restart would lose recent verdicts.
+              summary: The state cannot be read or written, so batches may go unjudged or be lost.
               runbook: docs/runbook.md#embedgaugestatenotsaved
               runbook_url: /ui/runbook#embedgaugestatenotsaved
               page_url: /

@@ -96,6 +96,23 @@ def test_replicas_share_no_volume_and_never_all_stop():
     assert pod["terminationGracePeriodSeconds"] >= stopping + 10
 
 
+def test_the_pod_has_the_memory_and_the_disk_that_its_limits_allow():
+    def size(quantity):
+        return int(quantity.removesuffix("Gi")) << 30
+
+    settings = Settings.load({}, {each["name"]: each["value"] for each in CONTAINER["env"]})
+    # The most that a body and its vectors take: an int8 npz, JSON, or a long job's float32.
+    batch = max(
+        5 * settings.max_body_bytes, 18 * settings.max_json_bytes, 2 * settings.max_spool_bytes
+    )
+    processes = 2 << 30  # The front, and one worker with its CUDA libraries.
+    assert settings.max_queue_bytes + batch + processes <= size(
+        CONTAINER["resources"]["limits"]["memory"]
+    )
+    volume = size(MANIFESTS["PersistentVolumeClaim"]["spec"]["resources"]["requests"]["storage"])
+    assert settings.max_spool_bytes + settings.max_run_bytes <= volume / 2
+
+
 def test_kube_prometheus_stack_would_select_the_operators_kinds():
     for kind in OPERATOR_KINDS:
         assert MANIFESTS[kind]["metadata"]["labels"]["release"] == "kube-prometheus-stack"

@@ -10,12 +10,18 @@ from embedgauge.cli.flags import flag_of
 from embedgauge.server.access import Tokens
 from embedgauge.server.serving import is_exposed
 from embedgauge.server.settings import Settings
+from tests.support.deploy import ROOT
 from tests.support.server import COMMAND, PATIENCE, clean_environment
 
 
 def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
     variables = {"EMBEDGAUGE_PORT": "1", "EMBEDGAUGE_GUARD_METRICS": "1", "EMBEDGAUGE_RAY": ""}
     assert Settings.load({"port": "2"}, variables) == Settings(port=2, guard_metrics=True)
+
+
+def test_the_docs_name_every_setting():
+    docs = (ROOT / "docs/operations.md").read_text(encoding="utf-8")
+    assert [name for name in Settings.model_fields if f"`{flag_of(name)}`" not in docs] == []
 
 
 def test_every_limit_is_a_setting():

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     with serve(folder.parent) as server:
-        assert "Starting a new state" in server.log
+        assert '"baselines": 0' in server.log
         yield server
 
 

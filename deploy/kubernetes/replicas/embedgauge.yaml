@@ -46,6 +46,16 @@ spec:
         envFrom:
         - secretRef:
             name: embedgauge
+        env:
+        - name: EMBEDGAUGE_MAX_SPOOL_BYTES
+          value: '2147483648'
+        - name: EMBEDGAUGE_STATE
+          valueFrom:
+            secretKeyRef:
+              name: embedgauge
+              key: EMBEDGAUGE_STATE
+        - name: EMBEDGAUGE_SPOOL
+          value: /var/lib/embedgauge/spool
         resources:
           requests:
             cpu: '2'
@@ -82,14 +92,6 @@ spec:
           mountPath: /var/lib/embedgauge
         - name: tmp
           mountPath: /tmp
-        env:
-        - name: EMBEDGAUGE_STATE
-          valueFrom:
-            secretKeyRef:
-              name: embedgauge
-              key: EMBEDGAUGE_STATE
-        - name: EMBEDGAUGE_SPOOL
-          value: /var/lib/embedgauge/spool
         lifecycle:
           preStop:
             sleep:

@@ -81,7 +81,9 @@ def _announce(state: AppState, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     scheme = "https" if state.settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    logger.info("Listening", extra={"url": url, "state": state.store.name})
+    # A count of 0 shows that a volume was lost, or that this is not the others' database.
+    baselines = len(state.monitor.snapshot().baselines)
+    logger.info("Listening", extra={"url": url, "state": state.store.name, "baselines": baselines})
     if is_exposed(host, state.tokens):
         logger.warning(
             "Listening beyond loopback with no token: anyone who can connect may score and "

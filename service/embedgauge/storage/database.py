@@ -155,8 +155,6 @@ class Database:
         self._is_current = True
 
     def _initialise(self, connection: sa.Connection) -> None:
-        if not sa.inspect(connection).has_table(BASELINES.name):
-            logger.info("Starting a new state, with no baselines")
         all_tables().create_all(connection)
         connection.execute(VERSION.delete())
         connection.execute(VERSION.insert().values(version_num=str(SCHEMA_VERSION)))
