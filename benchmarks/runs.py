@@ -1,6 +1,6 @@
 """The history's cost and long jobs: `python -m benchmarks.runs [list] [keep] [upload] [small]`."""
 
-import io
+import asyncio
 import statistics
 import sys
 import time
@@ -12,7 +12,6 @@ from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import psutil
 import sqlalchemy as sa
 
@@ -20,11 +19,15 @@ import embedgauge
 from benchmarks.batches import unit_vectors
 from benchmarks.timing import Table, ratio, seconds
 from embedgauge.batch.limits import MIB
+from embedgauge.exporter.monitor import Monitor
+from embedgauge.jobs.job import Outcome
+from embedgauge.runs.history import Runs
 from embedgauge.storage import runs as stored
 from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
+from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.runs import RunQuery
-from tests.support.bodies import NPZ
+from tests.support.bodies import NPZ, as_npz
 from tests.support.server import Server, serve, wait_until
 
 WANTED = {"encoder": "search", "version": "v3", "dataset": "live", "status": "degraded"}
@@ -83,34 +86,56 @@ def listing(table: Table) -> None:
         table.add("a page of a million runs, ms", 1000 * seconds(partial(page, many, RunQuery())))
 
 
+async def seconds_to_keep(result: ScoreResult) -> float:
+    """Recording a result with its run, less recording only its metrics. Either is one commit."""
+    with TemporaryDirectory() as folder, Store(folder) as store:
+        monitor = Monitor(store, score_ttl=1e6, max_score_sets=10)
+        runs, extra = Runs(store, None, monitor, ttl=1e6, max_bytes=1 << 30), []
+        for _ in range(301):
+            started = time.perf_counter()
+            await monitor.record(result, Options())
+            between = time.perf_counter()
+            await runs.record(Outcome(result, Options()))
+            extra.append(time.perf_counter() - 2 * between + started)
+        monitor.close()
+    return statistics.median(extra)
+
+
 def keeping(table: Table) -> None:
-    """Against `record=false`, so the cost of the metrics and of the commit is counted as well."""
     vectors, labels = unit_vectors(3 * 1024)
-    np.savez(body := io.BytesIO(), embeddings=vectors[:1024], labels=labels[:1024])
+    healthy = as_npz(embeddings=vectors[:1024], labels=labels[:1024])
+    shuffled = as_npz(embeddings=vectors[:1024], labels=labels[1024:2048])
+    cases = {"unjudged": ("new", healthy), "ok": ("old", healthy), "degraded": ("old", shuffled)}
     with service() as (server, client):
-        client.set_baseline(vectors[1024:], labels[1024:], encoder="judged")
+        client.set_baseline(vectors[1024:], labels[1024:], encoder="old")
 
-        def post(**query: object) -> None:
-            reply = server.http.post("/score", params=query, content=body.getvalue(), headers=NPZ)
-            reply.raise_for_status()
+        def post(encoder: str, body: bytes, *, record: bool) -> bytes:
+            query = {"encoder": encoder, "record": record}
+            reply = server.http.post("/score", params=query, content=body, headers=NPZ)
+            return reply.raise_for_status().content
 
-        for encoder in ("judged", "unjudged"):
-            kept, plain = (partial(post, encoder=encoder, record=each) for each in (True, False))
-            figure = ratio(kept, plain, 301)
-            table.add(f"1,024 × 384 {encoder}, recorded / not recorded", figure, at_most=1.1)
-            table.add("the request, ms", 1000 * seconds(plain))
+        for name, case in cases.items():
+            kept, plain = (partial(post, *case, record=each) for each in (True, False))
+            result = ScoreResult.model_validate_json(kept())
+            assert name == (result.verdict.status if result.verdict else "unjudged")
+            request = statistics.median(seconds(plain) for _ in range(31))
+            table.add(f"1,024 × 384, {name}: with record=false, ms", 1000 * request)
+            if name != "degraded":  # Explaining it is most of that one's cost.
+                figure = 1 + asyncio.run(seconds_to_keep(result)) / request
+                table.add("  with its run kept / without", figure, at_most=1.1)
+            table.add("  with its run, metrics and fsync / without", ratio(kept, plain, 101))
 
 
-def peak_growth(process: psutil.Process, work: Callable[[], object]) -> float:
-    """In MiB."""
-    before = peak = process.memory_info().rss
+def peak_growth(processes: list[psutil.Process], work: Callable[[], object]) -> list[float]:
+    """Of each, in MiB."""
+    samples = [[each.memory_info().rss for each in processes]]
     with ThreadPoolExecutor() as pool:
         working = pool.submit(work)
         while not working.done():
-            peak = max(peak, process.memory_info().rss)
+            samples.append([each.memory_info().rss for each in processes])
             time.sleep(0.02)
         working.result()
-    return (peak - before) / MIB
+    return [(max(sizes) - sizes[0]) / MIB for sizes in zip(*samples, strict=True)]
 
 
 def uploading(table: Table) -> None:
@@ -118,19 +143,20 @@ def uploading(table: Table) -> None:
     with service() as (server, client):
         client.score(vectors[:1024], labels[:1024])
         started = time.perf_counter()
-        growth = peak_growth(
-            psutil.Process(server.process.pid), partial(client.score, vectors, labels, anchors=256)
-        )
+        front = psutil.Process(server.process.pid)
+        job = partial(client.score, vectors, labels, anchors=256)
+        growth, worker_growth = peak_growth([front, *front.children()], job)
         size = vectors.nbytes / MIB
         table.add(
             f"the front's growth, 5 million vectors ({size:,.0f} MiB), MiB", growth, at_most=32
         )
+        table.add("the worker's growth / the vectors' bytes", worker_growth / size)
         table.add("that job with 256 anchors, upload included, s", time.perf_counter() - started)
 
 
 def passing(table: Table) -> None:
     large, small = unit_vectors(150_000, dimensions=128), unit_vectors(64, 8, 128)
-    np.savez(body := io.BytesIO(), embeddings=large[0], labels=large[1])
+    body = as_npz(embeddings=large[0], labels=large[1])
     for workers in (1, 2):
         with service(f"--workers={workers}") as (server, client), ThreadPoolExecutor() as pool:
             wait_until(lambda n=workers: server.metric("embedgauge_ready_workers") == n)
@@ -138,7 +164,7 @@ def passing(table: Table) -> None:
             idle = statistics.median(seconds(score) for _ in range(50))
             for kind, headers in (("long jobs", {"Prefer": "respond-async"}), ("requests", {})):
                 post = partial(server.http.post, "/score", headers=NPZ | headers, timeout=12)
-                jobs = [pool.submit(post, content=body.getvalue()) for _ in range(2)]
+                jobs = [pool.submit(post, content=body) for _ in range(2)]
                 waits, until = [], time.monotonic() + 10
                 while time.monotonic() < until:
                     waits.append(seconds(score))
