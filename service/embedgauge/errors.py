@@ -68,6 +68,15 @@ class InvalidOptionError(InvalidInputError):
 class NoBaselineError(InvalidInputError):
     code, title = "no_baseline", "The encoder and dataset have no baseline"
 
+    @classmethod
+    def of(cls, encoder: str, dataset: str) -> "NoBaselineError":
+        error = cls(
+            f"the encoder {quote(encoder)} has no baseline for the dataset {quote(dataset)}; "
+            "check both names, or set one"
+        )
+        error.encoder = encoder
+        return error
+
 
 class NonFiniteError(InvalidInputError):
     code, title = "non_finite", "A vector holds NaN, infinity or null"

@@ -1,7 +1,7 @@
 """Every name that `embedgauge` itself offers. None of them imports torch until it is used."""
 
 from embedgauge.api import Baseline, compare, score
-from embedgauge.client import AsyncClient, Client
+from embedgauge.client import AsyncClient, Client, Recorder
 from embedgauge.errors import EmbedgaugeError
 from embedgauge.wire.comparison import (
     Comparison,
@@ -24,11 +24,12 @@ from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
 from embedgauge.wire.reply import BatchShape, Notice, Problem
 from embedgauge.wire.result import ScoreResult, ScoreValue
-from embedgauge.wire.series import SeriesInfo, SeriesList, Traffic
+from embedgauge.wire.series import Accepted, Matched, SeriesInfo, SeriesList, Traffic
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo, Drift, Evidence, FallenClass, FarRow, Verdict
 
 __all__ = [
+    "Accepted",
     "AsyncClient",
     "Baseline",
     "BaselineInfo",
@@ -49,6 +50,7 @@ __all__ = [
     "Gate",
     "HardRow",
     "Health",
+    "Matched",
     "ModelInfo",
     "ModelList",
     "Notice",
@@ -60,6 +62,7 @@ __all__ = [
     "Provenance",
     "QueryReport",
     "RankedDocument",
+    "Recorder",
     "ScoreChange",
     "ScoreResult",
     "ScoreValue",

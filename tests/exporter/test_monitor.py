@@ -78,7 +78,7 @@ class Watch:
 
     def text(self):
         registry = CollectorRegistry()
-        registry.register(MonitorCollector(self.monitor, "http://localhost"))
+        registry.register(MonitorCollector(self.monitor, "http://localhost", 1 << 30))
         return generate_latest(registry).decode()
 
     def __call__(self, name, **labels):

@@ -135,7 +135,7 @@ def _read_cells(field: str, column: Any, rows: int, blank: Collection[str]) -> l
     if kinds == {bytes} and _are_uuids(cells):
         cells = [cell and str(UUID(bytes=cell)) for cell in cells]
     elif len(kinds) > 1 or not kinds <= {int, bool, str, bytes, float}:
-        cells = [_read_cell(field, row, cell) for row, cell in enumerate(cells)]
+        cells = [read_cell(field, row, cell) for row, cell in enumerate(cells)]
         cells = [None if cell is None or as_text(cell) in blank else cell for cell in cells]
         _check_one_kind(field, cells)
         return cells
@@ -143,7 +143,7 @@ def _read_cells(field: str, column: Any, rows: int, blank: Collection[str]) -> l
     read: dict[Any, Label | None] = {}
     for row, cell in enumerate(cells):
         if cell not in read:
-            label = _read_cell(field, row, cell)
+            label = read_cell(field, row, cell)
             read[cell] = None if label is None or (blank and as_text(label) in blank) else label
     return list(map(read.__getitem__, cells))
 
@@ -172,7 +172,7 @@ def _are_uuids(cells: list[Any]) -> bool:
     return any(cell and "\ufffd" in cell.decode(errors="replace") for cell in cells)
 
 
-def _read_cell(field: str, row: int, cell: Any) -> Label | None:
+def read_cell(field: str, row: int, cell: Any) -> Label | None:
     if cell is None or type(cell) in (int, bool):
         return cast(Label | None, cell)
     if isinstance(cell, str | bytes):
@@ -198,10 +198,10 @@ def _read_object(field: str, row: int, cell: Any) -> Label | None:
     if isinstance(cell, list | tuple | set | frozenset):
         if len(cell) > 1:
             raise _several(field, row, f"a list of {len(cell):,}")
-        return _read_cell(field, row, next(iter(cell), None))
+        return read_cell(field, row, next(iter(cell), None))
     # numpy's long double lists as itself.
     if hasattr(cell, "tolist") and type(plain := cell.tolist()) is not type(cell):
-        return _read_cell(field, row, plain)
+        return read_cell(field, row, plain)
     if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
         return None
     found = quote(cell) if isinstance(cell, float) else f"a {type(cell).__name__}"

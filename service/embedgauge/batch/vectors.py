@@ -63,7 +63,7 @@ def read_vectors(
                 f"{field} has the column {quote(name)}, which is no dimension; drop it"
             )
     noticed: dict[str, str] = {}
-    source = _unwrap(source)
+    source = unwrap(source)
     if not isinstance(source, Chunked | np.ndarray) or source.dtype.kind in "OU":
         source = _stack_rows(field, source, axes, limits, encoding, noticed)
     else:
@@ -143,7 +143,7 @@ def check_shape(field: str, shape: Sequence[int], axes: int | None, limits: Limi
     limits.check_shape(field, math.prod(shape[:-1]), shape[-1])
 
 
-def _unwrap(source: Any) -> Any:
+def unwrap(source: Any) -> Any:
     # A tensor can only exist once torch is imported, and the client must not import it.
     torch = sys.modules.get("torch")
     if torch and isinstance(source, torch.Tensor):
@@ -243,7 +243,7 @@ def _leading_shape(source: Any) -> tuple[tuple[int, ...], Any]:
     shape: list[int] = []
     while _is_sequence(source) and len(shape) <= 3:
         shape.append(len(source))
-        source = _unwrap(source[0]) if len(source) else None
+        source = unwrap(source[0]) if len(source) else None
     return tuple(shape), source
 
 
@@ -292,7 +292,7 @@ def _stack_rows(
 
 
 def _decoded(place: str, row: Any, axes: int, encoding: VectorEncoding) -> Any:
-    row = _unwrap(row)
+    row = unwrap(row)
     if isinstance(row, str | bytes):
         return decode_vector(place, row, encoding)
     if axes > 1 and _is_sequence(row):

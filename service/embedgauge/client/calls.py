@@ -1,18 +1,20 @@
 """Each route as a description of one request. Both clients send these."""
 
+import json
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Generic, NoReturn, TypeVar, Unpack
+from typing import Any, Generic, NoReturn, TypeVar, Unpack, cast
 
 import numpy as np
 
 from embedgauge.api import Baseline
+from embedgauge.batch.labels import Label
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
 from embedgauge.batch.search import SearchBatch
 from embedgauge.errors import NonFiniteError, NotFoundError, quote
-from embedgauge.jobs.data import read_batch, read_candidate
+from embedgauge.jobs.data import read_batch, read_candidate, read_late_labels, read_observations
 from embedgauge.jobs.job import (
     BaselineArguments,
     CompareArguments,
@@ -24,12 +26,13 @@ from embedgauge.jobs.job import (
 from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS, job_of
 from embedgauge.wire.comparison import Comparison
 from embedgauge.wire.encode import Body, fields_body, query_of, vectors_body
+from embedgauge.wire.fields import JSON_TYPE
 from embedgauge.wire.models import ModelList
 from embedgauge.wire.probes import ProbeInfo, ProbeList
 from embedgauge.wire.reply import BatchShape, Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.runs import Run, RunList, RunStatus, State
-from embedgauge.wire.series import SeriesInfo, SeriesList
+from embedgauge.wire.series import Accepted, Matched, SeriesInfo, SeriesList
 from embedgauge.wire.service import BaselineList, Health
 from embedgauge.wire.verdict import BaselineInfo
 
@@ -46,6 +49,7 @@ _LONG_PAIRS = _LONG_VECTORS**2 // 2
 _ROUTES = {
     "score": ("POST", "score"),
     "compare": ("POST", "compare"),
+    "observe": ("POST", "observations"),
     "baseline": ("PUT", "baselines"),
     "import": ("PUT", "baselines/file"),
 }
@@ -63,6 +67,8 @@ class Call(Generic[T]):
     # Whether it is sent as a long job, and whether a run that it gets is followed to its end.
     is_long: bool = False
     follows: bool = False
+    # The Idempotency-Key, for a caller that makes its own retries.
+    key: str | None = None
 
 
 def score(
@@ -143,6 +149,36 @@ def compare(
     ours = {"current": current, "labels": labels, "ids": ids}
     theirs = {"candidate_labels": candidate_labels, "candidate_ids": candidate_ids}
     return submit(job_of("compare", options, candidate=candidate, **ours, **theirs), wait=wait)
+
+
+def observe(
+    vectors: Any = None,
+    labels: Any = None,
+    *,
+    ids: Any = None,
+    model: str | None = None,
+    inputs: Any = None,
+    **options: Unpack[ScoreArguments],
+) -> Call[Accepted]:
+    """Stores live rows for their windows. In a service, use a `Recorder`, which never waits."""
+    given = {"labels": labels, "ids": ids, "model": model, "inputs": inputs}
+    return submit(job_of("observe", options, vectors=vectors, **given))
+
+
+def label(
+    ids: Any,
+    labels: Any,
+    *,
+    encoder: str = "default",
+    dataset: str = "default",
+    ignore_labels: Label | Sequence[Label] = (),
+) -> Call[Matched]:
+    """Gives observed rows their labels, by id."""
+    given = {"encoder": encoder, "dataset": dataset, "ignore_labels": ignore_labels}
+    job = job_of("label", given, ids=ids, labels=labels)
+    columns = read_late_labels(cast(Fields, job.data), job.options)
+    body = Body(JSON_TYPE, json.dumps(columns).encode())
+    return Call("POST", "labels", Matched.model_validate_json, query_of(job.options), body)
 
 
 def runs(
@@ -240,6 +276,8 @@ def submit(job: Job, *, wait: bool = True) -> Call[Any]:
 
     def read(content: bytes) -> Reply:
         reply = OPERATIONS[job.operation].reply.model_validate_json(content)
+        if isinstance(reply, Accepted):
+            return reply
         said = {notice.code for notice in dict(reply)["warnings"]}
         unsaid = [Notice(code=code, message=noticed[code]) for code in noticed if code not in said]
         # A long job's run holds an explanation of bad news, whether or not that was asked for.
@@ -249,7 +287,7 @@ def submit(job: Job, *, wait: bool = True) -> Call[Any]:
     route, query = _ROUTES[job.operation], query_of(job.options)
     if not wait:
         return Call(*route, Run.model_validate_json, query, body, is_long=True)
-    is_long = is_slow or body.size > _LONG_BYTES
+    is_long = (is_slow or body.size > _LONG_BYTES) and not OPERATIONS[job.operation].live
     return Call(*route, read, query, body, is_long=is_long, follows=is_long)
 
 
@@ -259,14 +297,19 @@ def refuse(error: NonFiniteError, encoder: str) -> Call[NoReturn]:
     def read(content: bytes) -> NoReturn:
         raise error
 
-    return Call("POST", "refusals", read, {"encoder": encoder, "code": error.code})
+    return replace(report_non_finite(encoder), read=read)
+
+
+def report_non_finite(encoder: str) -> Call[Any]:
+    return Call("POST", "refusals", _nothing, {"encoder": encoder, "code": NonFiniteError.code})
 
 
 def _body_of(job: Job, data: Fields) -> tuple[Body, Mapping[str, str], bool]:
     """With the warnings of reading, which the service cannot see, and whether it will take long."""
     if "file" in data:
         return Body(FILE_TYPE, data["file"]), {}, False
-    batch = read_batch(data, job.options, _NO_LIMITS, _leave_to_the_service)
+    read = read_observations if job.operation == "observe" else read_batch
+    batch = read(data, job.options, _NO_LIMITS, _leave_to_the_service)
     vectors = batch.rows * BatchShape.of(batch).partitions
     documents = batch.documents if isinstance(batch, SearchBatch) else 0
     if data.get("model") is not None:

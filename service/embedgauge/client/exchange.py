@@ -54,7 +54,7 @@ class Exchange(Generic[T]):
         self._retried = self._resent = self._polls = 0
         self._reply_lost = False
         # One key for every attempt, by which the service counts the batch once.
-        self._key = str(uuid.uuid4())
+        self._key = call.key or str(uuid.uuid4())
         self._run: Run | None = None
         # Of a long job. None while nothing shows that the address is even right.
         self._heard_at: float | None = None

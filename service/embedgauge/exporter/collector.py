@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from embedgauge.exporter.monitor import Monitor
 from embedgauge.exporter.series import Series, VerdictState
 from embedgauge.scores.table import SCORES
+from embedgauge.storage.observations import REASONS, Flows
 from embedgauge.storage.series import series_labels
 from embedgauge.verdict.alarm import progress
 from embedgauge.wire.verdict import Status
@@ -53,6 +54,14 @@ _HELP = {name: score.help + _DIRECTIONS[score.better] for name, score in SCORES.
     "evidence_low": "The lower edge of the last verdict's expected band",
     "evidence_high": "The upper edge of the last verdict's expected band",
     "evidence_z": "Standard errors from the expected value; negative is worse",
+    "observed_rows_total": "Live rows accepted",
+    "labelled_rows_total": "Live rows that have met their label",
+    "waiting_rows": "Live rows that are stored, for a window or for a label",
+    "dropped_rows_total": "Live rows left out of a window, by reason",
+    "labels_total": "Labels sent by id, by whether they found their vector",
+    "dropped_labels_total": "Held labels removed for lack of room",
+    "waiting_bytes": "The room that live rows and held labels take",
+    "max_waiting_bytes": "The limit on that room",
     "refused_batches_total": "Batches answered with an error",
     "last_refused_timestamp_seconds": "When a batch was last answered with this error",
     "score_sets": "Score sets exported",
@@ -78,8 +87,8 @@ def families(points: Iterable[Point], help_texts: dict[str, str]) -> Iterable[Me
 
 
 class MonitorCollector(Collector):
-    def __init__(self, monitor: Monitor, address: str) -> None:
-        self._address = address
+    def __init__(self, monitor: Monitor, address: str, max_waiting_bytes: int) -> None:
+        self._address, self._max_waiting_bytes = address, max_waiting_bytes
         self._monitor = monitor
 
     def collect(self) -> Iterable[Metric]:
@@ -94,6 +103,8 @@ class MonitorCollector(Collector):
             yield from _scores(labels, series.since(oldest))
             yield from _last_batch(labels, series)
             yield from _verdicts(labels, series, oldest)
+        yield from _traffic(found.flows)
+        yield "max_waiting_bytes", {}, self._max_waiting_bytes
         for (encoder, code), refusals in found.refusals.items():
             labels = {"encoder": encoder, "code": code}
             yield "refused_batches_total", labels, refusals.total
@@ -117,6 +128,24 @@ def _scores(labels: dict[str, str], series: Series) -> Iterator[Point]:
             yield "score_positive_total", named, reading.positive
             yield "score_negative_total", named, reading.negative
             yield "score_observations_total", named, reading.observations
+
+
+def _traffic(flows: Flows) -> Iterator[Point]:
+    for (encoder, version, dataset), flow in flows.items():
+        labels, counts = {"encoder": encoder, "dataset": dataset}, flow.counts
+        if version is None:
+            unknown = counts["observed"] - counts["labelled"]
+            yield "labels_total", labels | {"outcome": "matched"}, counts["labelled"]
+            yield "labels_total", labels | {"outcome": "unknown"}, unknown
+            yield "dropped_labels_total", labels, counts["no_room"]
+            continue
+        labels["version"] = version
+        yield "observed_rows_total", labels, counts["observed"]
+        yield "labelled_rows_total", labels, counts["labelled"]
+        yield "waiting_rows", labels, counts["waiting"]
+        for reason in REASONS:
+            yield "dropped_rows_total", labels | {"reason": reason}, counts[reason]
+    yield "waiting_bytes", {}, sum(flow.counts["size"] for flow in flows.values())
 
 
 def _last_batch(labels: dict[str, str], series: Series) -> Iterator[Point]:

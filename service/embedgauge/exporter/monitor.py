@@ -23,15 +23,17 @@ import sqlalchemy as sa
 from pydantic import ValidationError
 
 from embedgauge.errors import NotFoundError, StorageError, quote
-from embedgauge.exporter.series import MAX_SEARCH_READINGS, Series
+from embedgauge.exporter.series import MAX_SEARCH_READINGS, Series, unscored_info
 from embedgauge.scores.table import Params
 from embedgauge.storage import series as stored
 from embedgauge.storage.database import BASELINES, Writer, delete, select
+from embedgauge.storage.observations import Flows, delete_streams, load_flows
 from embedgauge.storage.series import RefusalKey, Refusals, SeriesKey
 from embedgauge.storage.store import Store
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Notice
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.runs import WINDOW
 from embedgauge.wire.series import SeriesInfo, SeriesState
 
 REMEMBERED_KEYS = 100_000
@@ -53,6 +55,7 @@ class Snapshot:
     # Digests, by encoder and dataset.
     baselines: dict[tuple[str, str], str]
     refusals: dict[RefusalKey, Refusals]
+    flows: Flows
     # False where it is the last one that could be read.
     fresh: bool = True
     # Of the keys that were asked about, those already counted here.
@@ -70,6 +73,8 @@ class _Batch:
     params: Params
     baseline: str | None
     at: float
+    # Whether it is a labelled window.
+    late: bool
 
     @property
     def key(self) -> SeriesKey:
@@ -164,11 +169,19 @@ class Monitor:
     def series_infos(self) -> list[SeriesInfo]:
         """The gravest first. Blocks."""
         found, gravity = self.snapshot(), get_args(SeriesState).index
-        infos = [
-            series.info(key, has_baseline=found.has_baseline(key))
-            for key, series in sorted(found.series.items())
-        ]
-        return sorted(infos, key=lambda info: gravity(info.state))
+        infos = {
+            key: series.info(key, has_baseline=found.has_baseline(key))
+            for key, series in found.series.items()
+        }
+        for (encoder, version, dataset), flow in found.flows.items():
+            if version is not None:
+                key, has_baseline = (
+                    (encoder, version, dataset),
+                    (encoder, dataset) in found.baselines,
+                )
+                info = infos.get(key) or unscored_info(key, flow.began, has_baseline=has_baseline)
+                infos[key] = info.model_copy(update={"traffic": flow.traffic})
+        return sorted((infos[key] for key in sorted(infos)), key=lambda info: gravity(info.state))
 
     async def write(self, change: Callable[[sa.Connection], _T]) -> _T:
         """Makes `change` in the next commit. It may be run more than once."""
@@ -193,7 +206,8 @@ class Monitor:
             return await asyncio.to_thread(self._with_stored_alarm, result, key, baseline)
         named = repr((idempotency_key, key)).encode() if idempotency_key else os.urandom(16)
         digest = hashlib.blake2b(named, digest_size=16).digest()
-        batch = _Batch(digest, result, options.params, baseline, self._clock())
+        late = options.source == WINDOW and result.batch.classes is not None
+        batch = _Batch(digest, result, options.params, baseline, self._clock(), late)
 
         def change(connection: sa.Connection) -> ScoreResult:
             recorded = self._count(connection, batch)
@@ -230,6 +244,7 @@ class Monitor:
                 wait([catching_up])
             with self._store.database.writing(freeing=True) as connection:
                 found = delete(connection, stored.SERIES, **labels)
+                found += delete_streams(connection, **labels)
                 if len(labels) == 1:
                     found += delete(connection, stored.REFUSALS, encoder=encoder)
             with self._turn:
@@ -250,11 +265,11 @@ class Monitor:
         with self._store.database.snapshot() as connection:
             series, refusals = self._load(connection), stored.load_refusals(connection)
             rows = select(connection, BASELINES, "encoder", "dataset", "digest")
-            stamps = stored.key_stamps(connection, keys)
+            stamps, flows = stored.key_stamps(connection, keys), load_flows(connection)
         for key in self._parsed.copy().keys() - series.keys():
             self._parsed.pop(key, None)
         baselines = {(encoder, dataset): digest for encoder, dataset, digest in rows}
-        return Snapshot(_against(series, baselines), baselines, refusals, stamps=stamps)
+        return Snapshot(_against(series, baselines), baselines, refusals, flows, stamps=stamps)
 
     def _load(self, connection: sa.Connection, **labels: str) -> dict[SeriesKey, Series]:
         """Without any that is damaged, which must not take the others with it."""
@@ -413,7 +428,9 @@ class Monitor:
             earlier = series.get(batch.key) or Series(last_scored=batch.at, batch=result.batch)
             # Another replica's clock may be ahead, or this batch may have waited.
             now = max(batch.at, earlier.last_scored)
-            later = earlier.since(self.oldest).with_batch(result, batch.baseline, now)
+            later = earlier.since(self.oldest).with_batch(
+                result, batch.baseline, now, late=batch.late
+            )
             series[batch.key] = later.with_scores(result, batch.params, now) if fits else later
         return fits
 

@@ -88,8 +88,8 @@ class VerdictState(_State):
             return self.model_copy(update={"baseline": baseline})
         return type(self)(baseline=baseline, gathered_at=self.gathered_at)
 
-    def after(self, verdict: Verdict, now: float, *, too_few_rows: bool) -> Self:
-        update: dict[str, object] = {"moved": verdict.moved or (too_few_rows and self.moved)}
+    def after(self, verdict: Verdict, now: float, *, too_few_rows: bool, late: bool) -> Self:
+        update: dict[str, object] = {}
         if verdict.labelled:
             update |= {"status": verdict.status, "evidence": verdict.evidence, "judged_at": now}
         # A collapse is kept by the series, where a batch without labels can end it.
@@ -97,6 +97,9 @@ class VerdictState(_State):
             update["degraded"] = verdict.status == "degraded"
             update["alarm"] = gather(self.alarm, verdict)
             update["gathered_at"] = [*self.gathered_at, now][-_BUSY_BATCHES:]
+        if late:
+            return self.model_copy(update=update)
+        update["moved"] = verdict.moved or (too_few_rows and self.moved)
         if verdict.drifted is not None:
             update["drifted_batches"] = (self.drifted_batches or 0) + 1 if verdict.drifted else 0
         if verdict.drift:
@@ -169,10 +172,15 @@ class Series(_State):
         standing = self.standing.against(baseline) if baseline else None
         return self.model_copy(update={"standing": standing, "changed_at": None})
 
-    def with_batch(self, result: ScoreResult, baseline: str | None, now: float) -> Self:
-        """The state after `result`, but for its scores. `baseline` is the one that judged it."""
+    def with_batch(
+        self, result: ScoreResult, baseline: str | None, now: float, *, late: bool = False
+    ) -> Self:
+        """The state after `result`, but for its scores. `baseline` is the one that judged it.
+
+        Rows whose labels came `late` speak only of quality: newer ones have shown the geometry.
+        """
         verdict, too_few_rows = result.verdict, result.batch.rows < FEWEST_ROWS_FOR_GEOMETRY
-        update = self._collapse(result, too_few_rows=too_few_rows)
+        update = {} if late else self._collapse(result, too_few_rows=too_few_rows)
         if not any(notice.code == "not_judged" for notice in result.warnings):
             update["standing"] = None
         update |= {"last_scored": now, "batch": result.batch, "batches": self.batches + 1}
@@ -180,17 +188,17 @@ class Series(_State):
             update |= {"interval": now - self.last_scored, "interval_at": now}
         if verdict:
             standing = self._known_standing().against(baseline)
-            update["standing"] = standing.after(verdict, now, too_few_rows=too_few_rows)
+            update["standing"] = standing.after(verdict, now, too_few_rows=too_few_rows, late=late)
         if verdict and verdict.labelled:
             count = self.verdicts.get(verdict.status, 0) + 1
             update["verdicts"] = self.verdicts | {verdict.status: count}
         series = self.model_copy(update=update)
-        collapsed = series.is_collapsed and _shows_collapse(result)
+        collapsed = series.is_collapsed and _shows_collapse(result) and not late
         happened = {"collapsed": collapsed}
         if verdict:
             degraded = verdict.status == "degraded" and (collapsed or not verdict.collapsed)
             alarm = is_evidence(verdict) and bool(series.alarm)
-            happened |= {"degraded": degraded, "alarm": alarm, "moved": verdict.moved}
+            happened |= {"degraded": degraded, "alarm": alarm, "moved": verdict.moved and not late}
         events = self.last_events | {name: now for name in happened if happened[name]}
         changed_at = self.changed_at if series.state == self.state else None
         return series.model_copy(update={"last_events": events, "changed_at": changed_at or now})
@@ -241,6 +249,22 @@ class Series(_State):
 
     def score_sets(self, oldest: float) -> set[Params]:
         return {reading.options for reading in self.readings if reading.at >= oldest}
+
+
+def unscored_info(key: SeriesKey, since: float, *, has_baseline: bool) -> SeriesInfo:
+    """Of live traffic before its first window."""
+    return SeriesInfo(
+        **series_labels(key),
+        state="unlabelled" if has_baseline else "no_baseline",
+        since=since,
+        alarm=None,
+        drifted=None,
+        moved=None,
+        has_baseline=has_baseline,
+        last_scored=None,
+        batches=0,
+        rows=0,
+    )
 
 
 def _shows_collapse(result: ScoreResult) -> bool:

@@ -1,6 +1,6 @@
 """A job's fields as checked batches. The client checks with this too, so it imports no torch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.batch import Batch, choose_vectors, make_batch
+from embedgauge.batch.labels import read_column, read_labels
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch, StreamedCorpus, make_search_batch
 from embedgauge.batch.vectors import Chunked
@@ -90,12 +91,31 @@ def read_batch(data: Fields, options: Options, limits: Limits, embed: Embed) -> 
     if (model is None) == (name == "inputs"):
         raise InvalidInputError("model and inputs go together, in place of vectors")
     columns = {column: data.get(column) for column in _COLUMNS}
-    if model is None:
-        return _read_rows(name, source, columns, options, limits)
-    inputs = input_rows(source)
-    batch = _read_rows(name, _stand_in(name, inputs), columns, _decoded(options), limits)
-    assert isinstance(batch, Batch)
-    return replace(batch, vectors=embed(model, {name: inputs})[name])
+    return _read_or_embed(name, source, model, columns, options, limits, embed)
+
+
+def read_observations(data: Fields, options: Options, limits: Limits, embed: Embed) -> AnyBatch:
+    """Live rows, of which a search's are its queries alone."""
+    if (queries := data.get("queries")) is None:
+        return read_batch(data, options, limits, embed)
+    _refuse(data, ("vectors", *_SOURCES[:-1]), "queries")
+    columns = {column: data.get(column) for column in _COLUMNS}
+    for column in ("ids", "groups"):
+        if (given := data.get(f"query_{column}")) is not None:
+            _refuse(data, [column], f"query_{column}")
+            columns[column] = given
+    return _read_or_embed("queries", queries, data.get("model"), columns, options, limits, embed)
+
+
+def read_late_labels(data: Fields, options: Options) -> Fields:
+    ids, labels = data.get("ids"), data.get("labels")
+    if ids is None or labels is None:
+        raise InvalidInputError("give ids, and labels with one entry for each")
+    rows = len(ids) if isinstance(ids, Sized) else 0
+    return {
+        "ids": read_column("ids", ids, rows),
+        "labels": read_labels("labels", labels, rows, options.ignore_labels).per_row(),
+    }
 
 
 def read_candidate(data: Fields, current: AnyBatch, options: Options, limits: Limits) -> AnyBatch:
@@ -115,6 +135,23 @@ def read_candidate(data: Fields, current: AnyBatch, options: Options, limits: Li
         raise InvalidInputError("candidate is missing; give the same rows from the other encoder")
     columns = {"labels": data.get("candidate_labels"), "ids": data.get("candidate_ids")}
     return _read_rows("candidate", vectors, columns, options, limits)
+
+
+def _read_or_embed(
+    name: str,
+    source: Any,
+    model: Any,
+    columns: Fields,
+    options: Options,
+    limits: Limits,
+    embed: Embed,
+) -> AnyBatch:
+    if model is None:
+        return _read_rows(name, source, columns, options, limits)
+    inputs = input_rows(source)
+    batch = _read_rows(name, _stand_in(name, inputs), columns, _decoded(options), limits)
+    assert isinstance(batch, Batch)
+    return replace(batch, vectors=embed(model, {name: inputs})[name])
 
 
 def _read_rows(

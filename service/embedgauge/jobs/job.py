@@ -1,7 +1,7 @@
 """A piece of work on its way to the engine, and what comes back. Imports no torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any, Literal, TypedDict
@@ -102,6 +102,8 @@ class Outcome:
     baseline_payload: bytes | None = None
     # What the model made of each field, after an embed job.
     vectors: Mapping[str, NDArray[np.float32]] | None = None
+    # For the caller to store, after a job that only reads live traffic.
+    checked: Fields = field(default_factory=dict)
 
 
 class _Data(TypedDict, total=False):

@@ -16,25 +16,39 @@ from embedgauge.batch import Batch
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch
 from embedgauge.encoders.manifest import Role
-from embedgauge.errors import EmbedgaugeError
+from embedgauge.errors import EmbedgaugeError, InvalidOptionError
 from embedgauge.jobs.context import JobContext
-from embedgauge.jobs.data import open_upload, read_batch, read_candidate
+from embedgauge.jobs.data import (
+    open_upload,
+    read_batch,
+    read_candidate,
+    read_late_labels,
+    read_observations,
+)
 from embedgauge.jobs.job import AnyBatch, Fields, Job, Outcome, Upload
 from embedgauge.verdict.baseline import read_baseline_file
 from embedgauge.wire.body import check_body_size, read_options
 from embedgauge.wire.comparison import Comparison
-from embedgauge.wire.fields import BATCH_FIELDS, COMPARE_FIELDS, Field
+from embedgauge.wire.fields import (
+    BATCH_FIELDS,
+    COMPARE_FIELDS,
+    LABEL_FIELDS,
+    OBSERVATION_FIELDS,
+    Field,
+)
 from embedgauge.wire.models import Provenance, truncation_notices
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
 from embedgauge.wire.reply import Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
+from embedgauge.wire.series import Accepted, Matched
 from embedgauge.wire.verdict import BaselineInfo
 
 FILE_TYPE = "application/octet-stream"
 
 # Which of a model's prefixes a field's texts get.
 ROLES: dict[str, Role] = {"queries": "query", "corpus": "document"}
+_LABEL_OPTIONS = ("encoder", "dataset", "ignore_labels")
 
 
 @dataclass(eq=False)
@@ -142,6 +156,22 @@ def _embed(work: _Work) -> Outcome:
     return Outcome(provenance, work.options, vectors=vectors)
 
 
+def _observe(work: _Work) -> Outcome:
+    batch = read_observations(work.data, work.options, work.context.limits, work.embed)
+    misread = batch.warnings.get(code := "suspect_encoding")
+    notices = work.notices + ([Notice(code=code, message=misread)] if misread else [])
+    accepted = Accepted(accepted=batch.rows, warnings=notices or None)
+    return Outcome(accepted, work.options, checked={"batch": batch})
+
+
+def _label(work: _Work) -> Outcome:
+    if unfit := sorted(work.options.model_fields_set - {*_LABEL_OPTIONS}):
+        raise InvalidOptionError(
+            "does not go with labels, which join their vectors in every version", unfit[0]
+        )
+    return Outcome(Reply(), work.options, checked=read_late_labels(work.data, work.options))
+
+
 @dataclass(frozen=True)
 class Operation:
     run: Callable[[_Work], Outcome]
@@ -149,6 +179,10 @@ class Operation:
     reply: type[Reply]
     # The data that a body may hold. With none, the body is one file.
     fields: Mapping[str, Field] = field(default_factory=dict)
+    # Live traffic is only read: it is never a long job, and is not one of the queue's batches.
+    live: bool = False
+    # The options that it takes, where that is not all.
+    only: tuple[str, ...] = ()
 
     def check_size(self, media_type: str, size: int, limits: Limits) -> None:
         """Refuses a body by its type and size. A file's content says what it is."""
@@ -161,6 +195,8 @@ OPERATIONS = {
     "baseline": Operation(_set_baseline, BaselineOptions, BaselineInfo, BATCH_FIELDS),
     "import": Operation(_import_baseline, Options, BaselineInfo),
     "embed": Operation(_embed, Options, Provenance, BATCH_FIELDS),
+    "observe": Operation(_observe, Options, Accepted, OBSERVATION_FIELDS, live=True),
+    "label": Operation(_label, Options, Matched, LABEL_FIELDS, live=True, only=_LABEL_OPTIONS),
 }
 
 

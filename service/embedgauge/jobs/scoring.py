@@ -9,7 +9,7 @@ import numpy as np
 from embedgauge.batch import Batch
 from embedgauge.batch.limits import Limits
 from embedgauge.batch.search import SearchBatch
-from embedgauge.errors import NoBaselineError, TooLargeError, quote
+from embedgauge.errors import NoBaselineError, TooLargeError
 from embedgauge.jobs.context import JobContext
 from embedgauge.jobs.explain import NEEDED_SCORES, explain, explain_search
 from embedgauge.jobs.job import AnyBatch
@@ -120,8 +120,5 @@ def _score_search(
 def _find_baseline(options: Options, context: JobContext) -> Baseline | None:
     baseline = context.find_baseline(options.encoder, options.dataset)
     if baseline is None and options.require_baseline:
-        raise NoBaselineError(
-            f"the encoder {quote(options.encoder)} has no baseline for the dataset "
-            f"{quote(options.dataset)}; check both names, or set one"
-        )
+        raise NoBaselineError.of(options.encoder, options.dataset)
     return baseline

@@ -122,11 +122,19 @@ class Runs:
         left_out = ["run_id"] * unsaved + ["explanation"] * (not options.explain)
         return reply.model_copy(update={name: None for name in left_out if hasattr(reply, name)})
 
-    async def record_failure(self, options: Options, error: EmbedgaugeError) -> str:
+    async def record_failure(
+        self, options: Options, error: EmbedgaugeError, *, also: Also | None = None
+    ) -> str:
         """A failed run, for a probe's turn or a window that nobody waits on. Returns its id."""
         run_id = run_id_of(None, "score", options)
         columns = {**stored.owner_columns(options), **stored.failure_columns(Problem.of(error))}
-        await self._monitor.write(partial(stored.add, run_id=run_id, kind="score", columns=columns))
+
+        def write(connection: sa.Connection) -> None:
+            stored.add(connection, run_id, "score", columns)
+            if also:
+                also(connection, error)
+
+        await self._monitor.write(write)
         logger.warning("Run failed", extra=options.series | {"run_id": run_id, "code": error.code})
         return run_id
 

@@ -44,26 +44,23 @@ class Queue:
     def __init__(self, max_jobs: int, max_bytes: int, deadline: float) -> None:
         self.max_jobs = max_jobs
         self.max_bytes = max_bytes
-        self.bytes = 0
+        self.jobs = self.bytes = 0
         self.draining = False
         self._deadline = deadline
         self._places: set[Place] = set()
 
-    @property
-    def jobs(self) -> int:
-        return len(self._places)
-
     @asynccontextmanager
-    async def admit(self, size: int, *, timed: bool = True) -> AsyncIterator[Place]:
+    async def admit(self, size: int, *, timed: bool = True, jobs: int = 1) -> AsyncIterator[Place]:
         """Holds a place for the block, and cancels the block at the deadline."""
         if self.draining:
             raise _shutting_down()
         due = asyncio.get_running_loop().time() + self._deadline if timed else None
         place = Place(asyncio.timeout_at(due))
-        if self.jobs >= self.max_jobs:
+        if jobs and self.jobs >= self.max_jobs:
             raise QueueFullError(f"{self.jobs:,} batches are in the queue; try again shortly")
         self.grow(place, size)
         self._places.add(place)
+        self.jobs += jobs
         try:
             async with place.timeout:
                 yield place
@@ -78,6 +75,7 @@ class Queue:
             ) from None
         finally:
             self._places.remove(place)
+            self.jobs -= jobs
             self.bytes -= place.size
 
     def grow(self, place: Place, size: int) -> None:
@@ -141,13 +139,15 @@ async def admit(
         size, gzipped = int(headers.get("content-length", 0)), _is_gzipped(headers)
         if gzipped and media_type == PARQUET_TYPE:
             raise UnsupportedMediaTypeError("Parquet compresses itself; send it without gzip")
-        is_long = bool(operation.fields) and _prefers_async(headers)
+        is_long = bool(operation.fields) and not operation.live and _prefers_async(headers)
         limits = settings.job_limits(media_type, gzipped) if is_long else settings.limits
         check_size = partial(operation.check_size, media_type, limits=limits)
         check_size(size)
         async with AsyncExitStack() as stack:
             place = await stack.enter_async_context(
-                queue.admit(0 if is_long else size, timed=not is_long)
+                queue.admit(
+                    0 if is_long else size, timed=not is_long, jobs=0 if operation.live else 1
+                )
             )
             chunks = await stack.enter_async_context(
                 aclosing(_chunks(receive, check_size, settings))

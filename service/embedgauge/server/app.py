@@ -125,7 +125,7 @@ class _Front:
             "seconds": round(seconds, 4),
             "client": scope["client"] and scope["client"][0],
         }
-        routine = route and route.polled and status != 401
+        routine = route and route.polled and status != 401 and not (error and route.operation)
         logger.log(logging.DEBUG if routine else level, "Request", extra=facts)
 
 

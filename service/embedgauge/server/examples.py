@@ -43,6 +43,8 @@ _SEARCH = {
 
 EXAMPLES: dict[str, dict[str, Any]] = {
     "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER, "A search": _SEARCH},
+    "observe": {"One row": {"encoder": "example", "embeddings": _VECTORS[:1], "ids": ["t-17"]}},
+    "label": {"Its label": {"encoder": "example", "ids": ["t-17"], "labels": _LABELS[:1]}},
     "baseline": {"Four classes": _LARGER},
     "compare": {"As good, but in another space": _LARGER | {"candidate": _SWAPPED}},
 }

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
 from embedgauge import __version__, errors
-from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS, Operation
+from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS
 from embedgauge.server.examples import EXAMPLES
 from embedgauge.server.problems import problems
 from embedgauge.server.router import Route
@@ -43,7 +43,16 @@ _ROLE_ERRORS = {
     "admin": (errors.UnauthorizedError, errors.ForbiddenError),
 }
 # The JSON body of each operation that takes a batch.
-_BODIES = {"score": "BatchRequest", "baseline": "BaselineRequest", "compare": "CompareRequest"}
+_BODIES = {
+    "score": "BatchRequest",
+    "baseline": "BaselineRequest",
+    "compare": "CompareRequest",
+    "observe": "ObservationRequest",
+    "label": "LabelRequest",
+}
+# A body has one of these sets of fields.
+_SOURCES = [["embeddings"], ["features"], ["model", "inputs"]]
+_REQUIRED = {"observe": [*_SOURCES, ["queries"]], "label": [["ids", "labels"]]}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 _DESCRIPTION = """\
@@ -95,7 +104,11 @@ def declaration(route: Route) -> dict[str, Any]:
     raised += [*(_QUERY_ERRORS if query else ()), *(_JOB_ERRORS if operation else ())]
     declared: dict[str, Any] = {"responses": problems(*raised)}
     extra: Schema = {"parameters": _query_parameters(query)} if query else {}
-    if route.operation in _BODIES:
+    if operation and operation.only:
+        extra["parameters"] = [p for p in extra["parameters"] if p["name"] in operation.only]
+    elif operation and operation.live:
+        extra["parameters"].append(_IDEMPOTENCY_KEY)
+    elif route.operation in _BODIES:
         extra["parameters"] += [_IDEMPOTENCY_KEY, _PREFER]
         declared["responses"][202] = _ACCEPTED
     if route.operation and operation:
@@ -120,16 +133,15 @@ def _request_body(operation: str) -> Schema:
     if operation not in _BODIES:
         return {"required": True, "content": {FILE_TYPE: _BINARY}}
     examples = {name: {"value": body} for name, body in EXAMPLES[operation].items()}
+    as_json = {JSON_TYPE: {"schema": _reference(_BODIES[operation]), "examples": examples}}
+    if operation == "label":
+        return {"required": True, "content": as_json}
     return {
         "required": True,
         "description": "JSON, or what `numpy.savez` writes, with arrays named as the JSON's fields "
         "and never pickled, or Parquet with such columns. Give `embeddings`, `features`, `inputs`, "
-        "or `queries` and `corpus`.",
-        "content": {
-            JSON_TYPE: {"schema": _reference(_BODIES[operation]), "examples": examples},
-            NPZ_TYPE: _BINARY,
-            PARQUET_TYPE: _BINARY,
-        },
+        "or a search's `queries`.",
+        "content": as_json | {NPZ_TYPE: _BINARY, PARQUET_TYPE: _BINARY},
     }
 
 
@@ -167,7 +179,7 @@ def describe(app: FastAPI) -> Schema:
         routes=app.routes,
     )
     document["components"]["schemas"] |= {
-        **{title: _body(OPERATIONS[name]) for name, title in _BODIES.items()},
+        **{title: _body(name) for name, title in _BODIES.items()},
         "Problem": Problem.model_json_schema(mode="serialization"),
         "Vector": _VECTOR,
     }
@@ -175,12 +187,13 @@ def describe(app: FastAPI) -> Schema:
     return document
 
 
-def _body(operation: Operation) -> Schema:
-    sources = (["embeddings"], ["features"], ["model", "inputs"], ["queries", "corpus"])
+def _body(name: str) -> Schema:
+    operation, sources = OPERATIONS[name], _REQUIRED.get(name, [*_SOURCES, ["queries", "corpus"]])
+    options = operation.options.model_json_schema()["properties"]
     return {
         "type": "object",
         "properties": {name: json_schema(field) for name, field in operation.fields.items()}
-        | operation.options.model_json_schema()["properties"],
+        | {name: options[name] for name in operation.only or options},
         "additionalProperties": False,
         "anyOf": [{"required": names} for names in sources],
     }

@@ -76,6 +76,19 @@ async def compare(request: Request, service: Service) -> Response:
     return await _evaluate(request, service)
 
 
+@route("POST", "/observations", "scorer", operation="observe", status=202, polled=True)
+async def observe(request: Request, service: Service) -> Response:
+    """Stores live rows, however few, until they fill a window. Each window is scored as a run."""
+    key = request.headers.get("idempotency-key")
+    return _json(await service.live.observe(request.state.job, key), 202)
+
+
+@route("POST", "/labels", "scorer", operation="label", polled=True)
+async def label(request: Request, service: Service) -> Response:
+    """Gives observed rows their labels, by id. Labelled rows fill windows of their own."""
+    return _json(await service.live.label(request.state.job))
+
+
 @route("GET", "/runs", "scorer", query=RunQuery, errors=[StorageError])
 async def list_runs(request: Request, service: Service) -> RunList:
     """The runs that are kept, newest first, without their results."""
@@ -233,8 +246,8 @@ async def openapi(request: Request) -> Response:
     return JSONResponse(request.app.openapi())
 
 
-def _json(reply: Reply) -> Response:
-    return Response(reply.model_dump_json(), media_type="application/json")
+def _json(reply: Reply, status: int = 200) -> Response:
+    return Response(reply.model_dump_json(), status, media_type="application/json")
 
 
 async def _accept(request: Request, service: AppState) -> Response:

@@ -58,6 +58,8 @@ async def _run(state: AppState, server: DrainingServer, listener: socket.socket)
         async with (
             _running(state.runs.keep_pruned()),
             _running(state.long_jobs.keep_tending()),
+            _running(state.live.keep_scoring()),
+            _running(state.live.keep_expiring()),
             state.probes.running(),
         ):
             await server.serve([listener])

@@ -78,6 +78,16 @@ class Settings(OptionSet):
     max_run_bytes: Count = Field(
         1024 * MIB, description="The room for runs; past it the oldest healthy ones go first"
     )
+    window_rows: Count = Field(512, description="The rows of a full window of live traffic")
+    window_seconds: Seconds = Field(
+        900, description="Seconds after which a window closes that is neither full nor tiny"
+    )
+    label_wait: Seconds = Field(
+        172800, description="Seconds for which an observed vector and its label wait for each other"
+    )
+    max_waiting_bytes: Count = Field(
+        1024 * MIB, description="The room for those; past it a fair sample is kept"
+    )
     max_job_vectors: Count = Field(5_000_000, description="The most vectors in a long job")
     max_spool_bytes: Count = Field(
         32 * 1024 * MIB, description="The room on disk for the uploads of long jobs"

@@ -54,7 +54,14 @@ _CANDIDATE_FIELDS = {
     "candidate_queries": Field("vectors", "The other encoder's queries, if they changed", 2),
     "candidate_corpus": Field("vectors", "The other encoder's corpus, if it changed", 2, True),
 }
+LABEL_FIELDS = {
+    "ids": Field("keys", "As they were given with the observations; they match by their text"),
+    "labels": Field("labels", "One for each id"),
+}
 # fmt: on
+OBSERVATION_FIELDS = _ROW_FIELDS | {
+    name: SEARCH_FIELDS[name] for name in ("queries", "query_ids", "query_groups")
+}
 BATCH_FIELDS = _ROW_FIELDS | SEARCH_FIELDS
 COMPARE_FIELDS = BATCH_FIELDS | _CANDIDATE_FIELDS
 

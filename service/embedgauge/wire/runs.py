@@ -18,6 +18,8 @@ Result = ScoreResult | Comparison | BaselineInfo
 
 UNFINISHED: tuple[State, ...] = ("queued", "running")
 RESPOND_ASYNC = "respond-async"
+# The source of a run of live traffic.
+WINDOW = "window"
 
 
 class RunInfo(Reply):

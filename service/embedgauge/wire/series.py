@@ -1,15 +1,25 @@
-"""Where each encoder, version and dataset stands."""
+"""Where each encoder, version and dataset stands, and what became of its live traffic."""
 
 from typing import Literal
 
 from pydantic import Field
 
-from embedgauge.wire.reply import Reply
+from embedgauge.wire.reply import Notice, Reply, optional
 
 # The gravest first.
 SeriesState = Literal[
     "collapsed", "degraded", "moved", "drifted", "no_baseline", "inconclusive", "unlabelled", "ok"
 ]
+
+
+class Accepted(Reply):
+    accepted: int = Field(description="Rows that are now stored, by this request or its first try")
+    warnings: list[Notice] | None = optional("Where the vectors look misread")
+
+
+class Matched(Reply):
+    matched: int = Field(description="Ids whose vector is stored, in any version")
+    unknown: int = Field(description="Ids with no vector yet, or no longer. Their labels are held")
 
 
 class Traffic(Reply):
