@@ -56,6 +56,7 @@ def encoder_quality() -> dashboard.Dashboard:
             _versions(),
         ],
         "Drift: it needs no labels, and means changed, not worse": _drift(),
+        "Live traffic": _live(),
         "Search": _search(),
         "Losses: they move with batch size, and a fault can lower them": [*map(_score, _LOSSES)],
         "Batches": _batches(),
@@ -215,6 +216,48 @@ def _search() -> list[Panel]:
     return [
         band.title(f"{leading} against its baseline (higher is better)"),
         *(_score(name, width=8) for name in names),
+    ]
+
+
+def _live() -> list[Panel]:
+    def hourly(counter: str, *labels: str) -> str:
+        increase = hourly_increase(f"embedgauge_{counter}_total{{{_CHOSEN}}}")
+        return one_for_each([*labels], increase)
+
+    waiting = one_for_each(["version"], f"embedgauge_waiting_rows{{{_CHOSEN}}}")
+    room = "max(embedgauge_waiting_bytes / embedgauge_max_waiting_bytes)"
+    return [
+        graph(
+            "Rows observed in the past hour (steady is good)",
+            "What POST /observations accepted.",
+            {_VERSION: hourly("observed_rows", "version")},
+        ),
+        graph(
+            "Rows labelled in the past hour (steady is good)",
+            "Only these tell whether quality fell. Labels without a vector may have the wrong ids.",
+            {
+                _VERSION: hourly("labelled_rows", "version"),
+                "labels {{outcome}}": hourly("labels", "outcome"),
+            },
+        ),
+        graph(
+            "Rows dropped in the past hour (lower is better)",
+            "For lack of room or of time, a fair sample is kept.",
+            {f"{_VERSION}, {{{{reason}}}}": hourly("dropped_rows", "version", "reason")},
+        ),
+        graph(
+            "Rows waiting (steady is good)",
+            "For a window, or for a label.",
+            {_VERSION: waiting},
+            width=12,
+        ),
+        graph(
+            "Room taken, by all encoders (lower is better)",
+            "Of --max-waiting-bytes.",
+            {"taken": room},
+            unit="percentunit",
+            width=12,
+        ),
     ]
 
 

@@ -201,6 +201,22 @@ spec:
             runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugeverdictsinconclusive'
             page_url: *series
 
+        # The last few rows of a retired version never fill a window, so too_few does not count.
+        - alert: EmbedgaugeRowsDropped
+          expr: |
+            sum without (reason) (
+              max without (instance, pod) (increase(embedgauge_dropped_rows_total{reason!="too_few"}[1h]))
+            )
+            > 0.1 * (max without (instance, pod) (increase(embedgauge_observed_rows_total[1h])) > 0)
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: 'Over a tenth of the live rows of {{ printf "%q" $labels.encoder }} on {{ printf "%q" $labels.dataset }} are dropped.'
+            runbook: docs/runbook.md#embedgaugerowsdropped
+            runbook_url: '{{ range query "embedgauge:address:info" }}{{ .Labels.url }}{{ end }}/ui/runbook#embedgaugerowsdropped'
+            page_url: *series
+
     - name: embedgauge-probes
       rules:
         - alert: EmbedgaugeProbeFailing

@@ -442,3 +442,26 @@ tests:
         exp_samples:
           - {labels: 'embedgauge:score:mean1h{score="s"}', value: -1}
       - {expr: 'embedgauge:score:mean1h', eval_time: 130m, exp_samples: []}
+
+  - name: dropped rows warn once for two replicas, but a few, or a retired version's, do not
+    interval: 1m
+    input_series:
+      - {series: 'embedgauge_observed_rows_total{encoder="e",version="1",dataset="d",instance="a"}', values: 0+100x90}
+      - {series: 'embedgauge_observed_rows_total{encoder="e",version="1",dataset="d",instance="b"}', values: 0+100x90}
+      - {series: 'embedgauge_dropped_rows_total{encoder="e",version="1",dataset="d",reason="behind",instance="a"}', values: 0+8x90}
+      - {series: 'embedgauge_dropped_rows_total{encoder="e",version="1",dataset="d",reason="behind",instance="b"}', values: 0+8x90}
+      - {series: 'embedgauge_dropped_rows_total{encoder="e",version="1",dataset="d",reason="no_room",instance="a"}', values: 0+0x59 0+30x30}
+      - {series: 'embedgauge_dropped_rows_total{encoder="e",version="1",dataset="d",reason="too_few",instance="a"}', values: 0+20x90}
+      - {series: 'embedgauge_observed_rows_total{encoder="e",version="0",dataset="d",instance="a"}', values: 900+0x90}
+      - {series: 'embedgauge_dropped_rows_total{encoder="e",version="0",dataset="d",reason="no_room",instance="a"}', values: 0+5x90}
+    alert_rule_test:
+      - {alertname: EmbedgaugeRowsDropped, eval_time: 60m, exp_alerts: []}
+      - alertname: EmbedgaugeRowsDropped
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, encoder: e, version: "1", dataset: d}
+            exp_annotations:
+              summary: 'Over a tenth of the live rows of "e" on "d" are dropped.'
+              runbook: docs/runbook.md#embedgaugerowsdropped
+              runbook_url: /ui/runbook#embedgaugerowsdropped
+              page_url: /ui/series?encoder=e&dataset=d

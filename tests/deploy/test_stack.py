@@ -209,6 +209,9 @@ def busy(stack):
             score(server, partitioned, encoder, scores="all", version="1")
             score(server, HEALTHY, encoder)
             score(server, MIXED_UP, encoder, version="2")
+            row = {"encoder": encoder, "ids": [1], "labels": [1]}
+            server.http.post("/observations", json=row | {"embeddings": [[1]]})
+            server.http.post("/labels", json=row)
         score(server, search(1), "retriever")
         prometheus.catch_up()
     return prometheus

@@ -156,9 +156,9 @@ def test_vectors_go_with_their_series(client):
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_a_window_in_hand_outlives_its_server_and_counts_once(tmp_path, database):
+    url = database == "postgresql" and postgres().new_database()
     flags = ["--window-rows", 128, "--window-seconds", 1]
-    if database == "postgresql":
-        flags += ["--state", postgres().new_database(), "--spool", tmp_path / "spool"]
+    flags += ["--state", url, "--spool", tmp_path / "spool"] if url else []
     request = {
         "content": as_npz(embeddings=encode(np.arange(192) % 8), labels=np.arange(192) % 8),
         "headers": NPZ | {"Idempotency-Key": "once"},
@@ -171,6 +171,9 @@ def test_a_window_in_hand_outlives_its_server_and_counts_once(tmp_path, database
         wait_until(lambda: first.metric("embedgauge_workers", state="busy"), "a window to close")
         for process in (first.process, *workers):
             process.kill()
+    if url:  # In place of waiting until the replica is given up.
+        with postgres().connect(url) as connection:
+            connection.execute("UPDATE replicas SET heartbeat = heartbeat - 60")
     with serve(tmp_path, *flags) as second, Client(second.url) as client:
         assert second.http.post("/observations", **request).json() == {"accepted": 192}
         wait_until(

@@ -83,6 +83,8 @@ def test_prometheus_scrapes_the_scores_of_the_reply(reply, query):
 
 @pytest.mark.usefixtures("reply")
 def test_the_manual_lists_every_metric(server, pytestconfig):
+    server.http.post("/observations", json={"encoder": "live", "embeddings": [[1]]})
+    server.http.post("/labels", json={"encoder": "live", "ids": [1], "labels": [1]})
     manual = (pytestconfig.rootpath / "docs" / "metrics.md").read_text(encoding="utf-8")
     exported = set(re.findall(r"# TYPE embedgauge_(\w+)", server.http.get("/metrics").text))
     known = {*collector._HELP, *metrics._HELP}

@@ -172,7 +172,9 @@ class Recorder:
         self._entries: deque[_Entry] = deque()
         self._rows = self._size = 0
         # Entries are numbered: how many came, how many are done with, and how many a flush awaits.
-        self._added = self._settled = self._hurry = 0
+        self._added: int = 0
+        self._settled: int = 0
+        self._hurry: int = 0
         self._in_hand: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._is_sending = self._saw_non_finite = False
@@ -387,7 +389,7 @@ def _requests(entries: list[_Entry]) -> Iterator[tuple[int, dict[str, Any]]]:
     for start in range(0, rows, step):
         part = slice(start, start + step)
         piece = {name: None if each is None else each[part] for name, each in columns.items()}
-        yield len(piece["labels"]), piece
+        yield min(step, rows - start), piece
 
 
 _RECORDERS: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
