@@ -28,6 +28,7 @@ RUN --mount=type=secret,id=ca-bundle \
 
 FROM dependencies AS package
 COPY README.md ./
+COPY docs/runbook.md docs/
 COPY service service
 RUN --mount=type=secret,id=ca-bundle \
     if [ -s /run/secrets/ca-bundle ]; then export PIP_CERT=/run/secrets/ca-bundle; fi \

@@ -84,7 +84,7 @@ def git_url(folder):
     run(program("git"), "init", "--bare", folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     git = ["git", *author, f"--git-dir={folder}", f"--work-tree={ROOT}"]
-    run(*git, "add", "README.md", "client", "pyproject.toml", "service", cwd=ROOT)
+    run(*git, "add", "README.md", "client", "docs", "pyproject.toml", "service", cwd=ROOT)
     run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=Test", cwd=ROOT)
     return f"git+{folder.as_uri()}"
 

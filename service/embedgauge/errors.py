@@ -31,6 +31,10 @@ class ForbiddenError(EmbedgaugeError):
     code, status, title = "forbidden", 403, "The admin token is required"
 
 
+class CrossSiteError(EmbedgaugeError):
+    code, status, title = "cross_site", 403, "Another site may have sent this request"
+
+
 class NotFoundError(EmbedgaugeError):
     code, status, title = "not_found", 404, "Not found"
 

@@ -161,12 +161,12 @@ def test_a_search_shows_what_its_queries_found_and_missed(show):
     page = show(report.html())
     assert "higher is better" in page.inner_text("tr:has-text('recall@100')")
     worst = page.locator(".queries tbody tr").first
-    assert worst.locator(".relevant, .missed").all_inner_texts() == ["d1", "d19 at 30"]
+    assert worst.locator(".relevant, .missed").all_inner_texts() == ["d1", "d19 rank 30"]
 
     found = embedgauge.compare(queries=queries, candidate_queries=lost, **search)
     page = show(comparison_report(found, None, None, names=("old", "new")))
     worst = page.locator(".queries tbody tr").first
-    assert worst.locator(".text, .lost").all_inner_texts() == ["19", "d19 lost at 30"]
+    assert worst.locator(".text, .lost").all_inner_texts() == ["19", "d19 lost, rank 30"]
 
 
 def test_labels_read_as_written_and_long_ones_differ(show):

@@ -7,6 +7,7 @@ import sys
 
 import httpx2
 import pytest
+from starlette.requests import Request
 
 from embedgauge.errors import ConfigError, ForbiddenError, UnauthorizedError
 from embedgauge.server.access import Tokens
@@ -21,6 +22,10 @@ SCORER, ADMIN, NEXT_ADMIN = "secret-scorer", "secret-admin", "secret-next"
 
 def bearer(token):
     return {"Authorization": f"Bearer {token}"}
+
+
+def sent(authorization):
+    return Request({"type": "http", "headers": [(b"authorization", authorization.encode())]})
 
 
 @pytest.fixture(scope="module")
@@ -62,14 +67,14 @@ def test_a_stranger_is_refused_before_the_body_and_names_no_series(locked):
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer é", f"Basic {SCORER}", SCORER])
 def test_malformed_credentials(header):
     with pytest.raises(UnauthorizedError):
-        Tokens.load(Settings(), {"EMBEDGAUGE_TOKEN": SCORER}).check(header, "scorer")
+        Tokens.load(Settings(), {"EMBEDGAUGE_TOKEN": SCORER}).check(sent(header), "scorer")
 
 
 def test_without_an_admin_token_nobody_is_admin():
     tokens = Tokens.load(Settings(), {"EMBEDGAUGE_TOKEN": SCORER})
-    tokens.check(f"bearer {SCORER}", "scorer")
+    tokens.check(sent(f"bearer {SCORER}"), "scorer")
     with pytest.raises(ForbiddenError):
-        tokens.check(f"Bearer {SCORER}", "admin")
+        tokens.check(sent(f"Bearer {SCORER}"), "admin")
 
 
 @pytest.mark.parametrize("text", ["", "\n", "secret with spaces"])

@@ -16,7 +16,6 @@ BATCH_ROUTES = [("put", "/baselines"), ("post", "/score"), ("post", "/compare")]
 
 def test_the_file_is_what_the_service_serves(server):
     assert server.http.get("/openapi.json").json() == DOCUMENT, "run `make openapi`"
-    assert "/openapi.json" in server.http.get("/", follow_redirects=True).text
 
 
 def test_every_error_is_described(pytestconfig):

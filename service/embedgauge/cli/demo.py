@@ -2,13 +2,21 @@
 
 import argparse
 import tempfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from embedgauge.batch import Batch, make_batch
 from embedgauge.cli import flags
 from embedgauge.cli.status import FINE
-from embedgauge.wire.options import BaselineOptions, Options
+from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
+
+if TYPE_CHECKING:
+    from embedgauge.cli.backend import Backend
+
+# What to do, with which data, and with which options.
+_Step = tuple[str, Any, dict[str, Any]]
 
 _ENCODER = "embedgauge-demo"
 _DIMENSIONS = 64
@@ -20,8 +28,9 @@ _INTENTS = ("balance", "card_lost", "card_payment", "cash", "close_account", "ex
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        f"With --url, the service keeps a baseline and metrics for the encoder {_ENCODER}, "
-        "and its alerts fire. Otherwise nothing is kept."
+        f"With --url, the service keeps baselines, runs and metrics for the encoder {_ENCODER} and "
+        "three more whose names begin so, for its pages to show. Their alerts fire. Otherwise "
+        "nothing is kept."
     )
     flags.add_place_flags(parser, state=False)
 
@@ -40,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
             heading("1. The baseline: generated vectors of a healthy encoder", shape(info.batch))
             healthy = backend.score(_encode(512, seed=1), _options("v1"), lambda _: None).result
             show_result("2. New rows from the same encoder", healthy, named=True)
+            if arguments.url:
+                _tell_story(backend)
             rows = _encode(512, seed=2, broken=True)
             broken = backend.score(rows, _options("v2"), lambda _: None).result
             show_result("3. New rows from a release with a pooling bug", broken, named=True)
@@ -48,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         f"The bug took the triplet loss from {before} to {after}, which looks like progress. "
         "That is why the verdict tests ranking against a baseline, and not the losses."
     )
+    if arguments.url:
+        say(f"The service now has four encoders to look at: {arguments.url.rstrip('/')}/")
     heading(
         "Now with your own files",
         "embedgauge baseline set healthy.npz --encoder search",
@@ -61,12 +74,80 @@ def _options(version: str) -> Options:
     return Options.parse({"encoder": _ENCODER, "version": version})
 
 
-def _encode(rows: int, seed: int, *, broken: bool = False) -> Batch:
+def _tell_story(backend: "Backend") -> None:
+    from embedgauge.cli.progress import progress_bar
+
+    steps = [*_upgrade(), *_search(), *_drift(), *_canary()]
+    with progress_bar("Sending more to look at") as bar:
+        for done, (operation, data, options) in enumerate(steps):
+            if operation == "baseline":
+                backend.set_baseline(data, BaselineOptions.parse(options), lambda _: None)
+            elif operation == "compare":
+                backend.compare(data, CompareOptions.parse(options), lambda _: None)
+            else:
+                backend.score(data, Options.parse(options), lambda _: None)
+            bar((done + 1) / len(steps))
+
+
+def _canary() -> Iterator[_Step]:
+    """The broken release takes every other batch."""
+    for seed in range(100, 134):
+        broken = seed >= 124 and seed % 2 == 1
+        options = {"encoder": _ENCODER, "version": "v2" if broken else "v1"}
+        yield "score", _encode(512, seed, broken=broken), options
+
+
+def _upgrade() -> Iterator[_Step]:
+    """A better encoder in another space passes the gate, ships, and gets its own baseline."""
+    old, new = ({"encoder": f"{_ENCODER}-tickets", "version": name} for name in ("v7", "v8"))
+
+    def better(rows: int, seed: int) -> Batch:
+        batch = _encode(rows, seed, spread=1.3)
+        return Batch(np.ascontiguousarray(batch.vectors[..., ::-1]), batch.labels)
+
+    yield "baseline", _encode(1500, 200), old
+    yield from (("score", _encode(512, seed), old) for seed in range(201, 213))
+    yield "compare", {"current": _encode(1500, 200), "candidate": better(1500, 200)}, new
+    yield from (("score", better(512, seed), new) for seed in range(213, 216))
+    yield "baseline", better(1500, 216), new
+    yield from (("score", better(512, seed), new) for seed in range(217, 227))
+
+
+def _drift() -> Iterator[_Step]:
+    """Traffic without labels, whose inputs get noisier."""
+    options = {"encoder": f"{_ENCODER}-photos", "version": "v3"}
+    yield "baseline", _encode(1500, 300), options
+    for step in range(1, 25):
+        spread = 1.5 + 0.025 * max(step - 12, 0)
+        yield "score", Batch(_encode(512, 300 + step, spread=spread).vectors), options
+
+
+def _search() -> Iterator[_Step]:
+    """A healthy search, and a candidate that the gate stops."""
+    options = {"encoder": f"{_ENCODER}-search", "version": "v5"}
+    corpus = np.random.RandomState(400).normal(size=(2000, _DIMENSIONS))
+    corpus += 0.8 * np.repeat(corpus[::4], 4, axis=0)  # four passages of each article
+    ids = [f"article-{row // 4}.{row % 4}" for row in range(len(corpus))]
+
+    def search(seed: int, spread: float = 2.6) -> dict[str, Any]:
+        random = np.random.RandomState(seed)
+        answers = random.randint(len(corpus), size=300).tolist()
+        queries = corpus[answers] + random.normal(scale=spread, size=(300, _DIMENSIONS))
+        qrels = {query: {ids[row ^ 1]: 1, ids[row]: 2} for query, row in enumerate(answers)}
+        return {"queries": queries, "corpus": corpus, "corpus_ids": ids, "qrels": qrels}
+
+    yield "baseline", search(401), options
+    yield from (("score", search(seed), options) for seed in range(402, 414))
+    worse = {"candidate_queries": search(414, 3.4)["queries"]}
+    yield "compare", search(414) | worse, options | {"version": "v6"}
+
+
+def _encode(rows: int, seed: int, *, broken: bool = False, spread: float = 1.5) -> Batch:
     """Unit vectors around one direction for each intent."""
     world, noise = np.random.RandomState(0), np.random.RandomState(seed + 1)
     centres = world.normal(size=(len(_INTENTS), _DIMENSIONS))
     classes = noise.randint(len(_INTENTS), size=rows)
-    vectors = centres[classes] + noise.normal(scale=1.5, size=(rows, _DIMENSIONS))
+    vectors = centres[classes] + noise.normal(scale=spread, size=(rows, _DIMENSIONS))
     if broken:
         # As pooling the wrong token does: more noise, and a large part that every row shares.
         vectors += noise.normal(scale=1.2, size=vectors.shape)

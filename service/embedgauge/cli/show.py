@@ -69,7 +69,7 @@ def show_verdict(verdict: Verdict, opening: str = "") -> None:
     if verdict.drifted and verdict.drift:
         _show_drift(verdict.drift)
     if verdict.alarm:
-        finding("alarm", "The evidence over this series' batches says that quality has fallen.")
+        finding("alarm", wording.ALARM)
     words = " ".join(filter(None, (opening, verdict.summary, verdict.remedy)))
     finding(wording.outcome(verdict), words)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +21,7 @@ from embedgauge.errors import EmbedgaugeError, InvalidInputError
 from embedgauge.jobs.job import AnyBatch, Fields, Upload
 from embedgauge.wire.body import STREAMED_BYTES, open_body
 from embedgauge.wire.encode import input_rows
-from embedgauge.wire.fields import PARQUET_TYPE, SEARCH_FIELDS
+from embedgauge.wire.fields import FORM_TYPE, PARQUET_TYPE, SEARCH_FIELDS
 from embedgauge.wire.options import CompareOptions, Options
 
 # Runs a model over the inputs of some fields, and gives each field's vectors.
@@ -36,8 +37,13 @@ _CANDIDATE_SEARCH = ("candidate_queries", "candidate_corpus")
 
 
 @contextmanager
-def open_upload(upload: Upload, options: Options, limits: Limits) -> Iterator[list[Fields]]:
-    """The body's fields, in a list to take them from: the block must be able to let go of them."""
+def open_upload(
+    upload: Upload, options: Options, limits: Limits, notes: list[str]
+) -> Iterator[list[Fields]]:
+    """The body's fields, in a list to take them from: the block must be able to let go of them.
+
+    What reading a form's files noticed is added to `notes`.
+    """
     with ExitStack() as stack:
         content: Any = upload.take()
         if upload.media_type == PARQUET_TYPE:
@@ -48,6 +54,12 @@ def open_upload(upload: Upload, options: Options, limits: Limits) -> Iterator[li
                 path.write_bytes(content)
                 content = path
             content = [_read_parquet(content, options, limits)]
+        elif upload.media_type == FORM_TYPE:
+            from embedgauge.files.form import read_form
+
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="embedgauge-")))
+            with content.open("rb") if isinstance(content, Path) else BytesIO(content) as body:
+                content = [read_form(body, folder, options, limits, notes)]
         else:
             if isinstance(content, Path):
                 content = stack.enter_context(content.open("rb"))

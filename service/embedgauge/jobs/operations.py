@@ -62,11 +62,13 @@ class _Work:
     provider: str | None = None
     inputs: int = 0
     truncated: int = 0
+    notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
     @property
     def notices(self) -> list[Notice]:
-        return truncation_notices(self.truncated, self.inputs)
+        read = [Notice(code="columns", message="; ".join(self.notes))] if self.notes else []
+        return [*read, *truncation_notices(self.truncated, self.inputs)]
 
     def read(self, *, paired: bool = False) -> list[AnyBatch]:
         """The batch, and its candidate. The upload is not kept beside them."""
@@ -217,7 +219,7 @@ def run_job(job: Job, context: JobContext) -> Outcome:
         elif not operation.fields:
             work.data = {"file": bytes(cast(bytes, job.data.take()))}
         else:
-            with open_upload(job.data, job.options, context.limits) as opened:
+            with open_upload(job.data, job.options, context.limits, work.notes) as opened:
                 work.data = opened.pop()
                 work.options = read_options(job.options, work.data, operation.fields)
                 return operation.run(work)

@@ -6,6 +6,8 @@ All are percentages of a chart's width and height, so a chart stretches and its 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,9 +15,12 @@ from embedgauge.batch.labels import MISSING, Label, as_text
 from embedgauge.report import wording
 from embedgauge.report.sketch import Points, Sketch
 from embedgauge.wire.comparison import ScoreChange
+from embedgauge.wire.runs import RunPoint
 from embedgauge.wire.verdict import Evidence
 
-_MAP_SHAPE = np.array([4, 3])
+# Of versions, in the style sheet.
+COLOURS = 5
+_MOST_TRACKS = 12
 # In pixels: the least widths at which a map shows its first tags, and all of them.
 _NARROW_MAP, _WIDE_MAP = 320, 480
 _MOST_TAGS = 12
@@ -109,8 +114,8 @@ def _outlines(sketch: Sketch) -> dict[str, str]:
 
 def _fit(points: Points) -> Points:
     low, high = points.min(axis=0), points.max(axis=0)
-    shrink = float(((high - low) / _MAP_SHAPE).max()) or 1.0
-    return np.asarray(50 + 92 * (points - (low + high) / 2) / shrink / _MAP_SHAPE, np.float32)
+    spans = np.maximum(high - low, 0.8 * float((high - low).max()) or 1.0)
+    return np.asarray(50 + 92 * (points - (low + high) / 2) / spans, np.float32)
 
 
 def _dots(points: Points) -> str:
@@ -167,3 +172,157 @@ def band_marks(evidence: Evidence, *, drift: bool) -> list[float]:
 
 def is_outside(evidence: Evidence, *, drift: bool) -> bool:
     return evidence.observed > evidence.high if drift else evidence.observed < evidence.low
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    # Empty where it would run into the one before.
+    text: str
+
+    @property
+    def anchor(self) -> str:
+        return "end" if self.x > 75 else "start"
+
+
+@dataclass(frozen=True)
+class Track:
+    """One score over a series' batches."""
+
+    name: str
+    axis: Axis
+    band: str
+    # By the number of their version.
+    lines: dict[int, str]
+    # By their class in the style sheet.
+    dots: dict[str, str]
+    # For each batch, in words.
+    readings: list[str]
+
+
+class Timeline:
+    """A series' batches, evenly spaced, since a burst of them would otherwise hide itself."""
+
+    def __init__(self, points: Sequence[RunPoint]) -> None:
+        self.points = points
+        self.versions = [*dict.fromkeys(point.version for point in points)]
+        self.step = 100 / max(len(points), 1)
+
+    def x(self, place: float) -> float:
+        return round((place + 0.5) * self.step, 2)
+
+    @cached_property
+    def new_versions(self) -> list[Mark]:
+        first = {point.version: place for place, point in reversed([*enumerate(self.points)])}
+        names = wording.apart(self.versions, 12)
+        return self._marks(
+            [(first[name], names[name] or "no version") for name in self.versions[1:]]
+        )
+
+    @cached_property
+    def new_baselines(self) -> list[Mark]:
+        return self._marks(
+            (place, "new baseline" if after.baseline else "no baseline")
+            for place, (before, after) in enumerate(pairwise(self.points), 1)
+            if before.baseline != after.baseline
+        )
+
+    @cached_property
+    def alarms(self) -> str:
+        """Each batch's stretch lasts until the next of its version."""
+        raised, path = dict[str, bool | None](), []
+        for place, point in enumerate(self.points):
+            if place and point.baseline != self.points[place - 1].baseline:
+                raised.clear()
+            raised[point.version] = point.alarm
+            if any(raised.values()):
+                path.append(f"M{self.x(place - 0.5)} 100H{self.x(place + 0.5)}")
+        return "".join(path)
+
+    @cached_property
+    def times(self) -> list[tuple[float, str]]:
+        span, last = self.points[-1].created - self.points[0].created, len(self.points) - 1
+        pattern = "%H:%M:%S" if span < 3600 else "%b %d %H:%M"
+        return [
+            (self.x(place), wording.moment(self.points[place].created, pattern))
+            for place in dict.fromkeys((0, last // 2, last))
+        ]
+
+    @cached_property
+    def quality(self) -> list[Track]:
+        return self._banded([point.evidence for point in self.points], drift=False)
+
+    @cached_property
+    def drift(self) -> list[Track]:
+        return self._banded([point.drift for point in self.points], drift=True)
+
+    @cached_property
+    def scores(self) -> list[Track]:
+        """Those without a band, the latest batch's first."""
+        banded = {track.name for track in self.quality}
+        names = dict.fromkeys(
+            name
+            for point in reversed(self.points)
+            for name, value in point.scores.items()
+            if value is not None and name not in banded
+        )
+        return [
+            self._track(name, [point.scores.get(name) for point in self.points], {}, drift=False)
+            for name in [*names][:_MOST_TRACKS]
+        ]
+
+    def _marks(self, wanted: Iterable[tuple[int, str]]) -> list[Mark]:
+        marks, taken = list[Mark](), -math.inf
+        for place, text in wanted:
+            x, width = self.x(place - 0.5), 2.4 * wording.columns(text) + 3
+            start = x - width * (Mark(x, text).anchor == "end")
+            marks.append(Mark(x, text if start >= taken else ""))
+            taken = start + width if start >= taken else taken
+        return marks
+
+    def _banded(self, evidence: list[list[Evidence]], *, drift: bool) -> list[Track]:
+        by_score: dict[str, dict[int, Evidence]] = {}
+        for place, items in enumerate(evidence):
+            for item in items:
+                by_score.setdefault(item.score, {})[place] = item
+        places = range(len(evidence))
+        return [
+            self._track(
+                name, [at[p].observed if p in at else None for p in places], at, drift=drift
+            )
+            for name, at in by_score.items()
+        ]
+
+    def _track(
+        self, name: str, values: list[float | None], bands: dict[int, Evidence], *, drift: bool
+    ) -> Track:
+        edges = [mark for item in bands.values() for mark in band_marks(item, drift=drift)]
+        axis = Axis.around([*edges, *(value for value in values if value is not None)])
+        lines, dots, readings = dict[int, str](), dict[str, str](), []
+        for place, (point, value) in enumerate(zip(self.points, values, strict=True)):
+            band = bands.get(place)
+            readings.append(_reading(value, band, drift=drift))
+            if value is None:
+                continue
+            number, at = self.versions.index(point.version), f"{self.x(place)} {axis.y(value)}"
+            lines[number] = f"{lines[number]}L{at}" if number in lines else f"M{at}"
+            kind = f"v{number % COLOURS}"
+            found = point.drifted if drift else point.status == "degraded"
+            if band and found and is_outside(band, drift=drift):
+                kind = "drifted" if drift else "degraded"
+            dots[kind] = f"{dots.get(kind, '')}M{at}h0"
+        return Track(name, axis, self._band(axis, bands), lines, dots, readings)
+
+    def _band(self, axis: Axis, bands: dict[int, Evidence]) -> str:
+        return "".join(
+            f"M{self.x(place - 0.5)} {axis.y(band.high)}H{self.x(place + 0.5)}"
+            f"V{axis.y(band.low)}H{self.x(place - 0.5)}z"
+            for place, band in bands.items()
+        )
+
+
+def _reading(value: float | None, band: Evidence | None, *, drift: bool) -> str:
+    if value is None or band is None:
+        return "not measured" if value is None else wording.number(value)
+    low, high = wording.number(band.low), wording.number(band.high)
+    return f"{wording.number(value)} ({f'limit {high}' if drift else f'expected {low} to {high}'})"

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
@@ -9,6 +10,8 @@ from embedgauge.batch.labels import Label, as_text
 from embedgauge.scores.table import Score, find_score
 from embedgauge.wire.comparison import Comparison, ScoreChange
 from embedgauge.wire.reply import BatchShape, Notice
+from embedgauge.wire.runs import RunInfo
+from embedgauge.wire.series import SeriesInfo
 from embedgauge.wire.verdict import Verdict
 
 BETTER = {"higher": "↑ higher", "lower": "↓ lower", "neither": "neither"}
@@ -17,6 +20,7 @@ BATCHED = (
     "Each row was ranked within its own batch, where it has fewer rivals and fewer positives, so "
     "these are not the whole file's scores. --anchors 10000 in place of --batch-size gives those."
 )
+ALARM = "The evidence over this series' batches says that quality has fallen."
 # What a result can amount to, the gravest first, with its heading.
 STANDINGS = {
     "collapsed": "Collapsed",
@@ -34,7 +38,36 @@ CAUSES = {
     "one_partition": "One partition holds the fall. Check its columns and their encoder.",
     "stuck_vectors": "Many rows share one vector. Look for a stuck cache, or a fallback vector.",
 }
-DRIFT_SIGNALS = {
+# A series' state as `series_word` gives it: on a chip, and after the series' name.
+SERIES_STATES = {
+    **{word: word for word in ("collapsed", "degraded", "moved", "drifted", "inconclusive", "ok")},
+    "no_baseline": "no baseline",
+    "unlabelled": "not judged",
+    "steady": "no drift",
+}
+SERIES_HEADINGS = {
+    "collapsed": "has collapsed",
+    "degraded": "is degraded",
+    "moved": "left its baseline's space",
+    "drifted": "has drifted",
+    "no_baseline": "has no baseline",
+    "inconclusive": "cannot be judged",
+    "unlabelled": "is not judged yet",
+    "steady": "shows no drift",
+    "ok": "is OK",
+}
+# The runbook's entry for each state.
+ALERTS = {
+    "collapsed": "embedgaugecollapsed",
+    "degraded": "embedgaugequalitydegraded",
+    "moved": "embedgaugespacemoved",
+    "drifted": "embedgaugedrifted",
+    "no_baseline": "embedgaugenobaseline",
+    "inconclusive": "embedgaugeverdictsinconclusive",
+}
+# What a verdict measures besides the scores.
+_SIGNALS = {
+    "shortlist_accuracy": "The chance that a positive is nearer than about 8 random negatives",
     "neighbour_distance": "How much farther than usual the rows lie from the baseline's",
     "neighbour_blur": "How much less clearly each row belongs in one place",
     "common_shift": "How far all rows moved in one direction",
@@ -86,6 +119,31 @@ def columns(text: str) -> int:
 
 def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime(pattern)
+
+
+def ago(seconds: float) -> str:
+    for unit, size in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= size:
+            return f"{count(int(seconds // size), unit)} ago"
+    return "just now"
+
+
+def series_word(info: SeriesInfo) -> str:
+    return "steady" if info.state == "unlabelled" and info.drifted is False else info.state
+
+
+def run_word(run: RunInfo) -> str:
+    """Where quality could not be judged, drift is all that there is to say."""
+    if run.drifted and run.status != "degraded":
+        return "drifted"
+    if run.status == "inconclusive" and run.drifted is False:
+        return "steady"
+    return run.status or ("scored" if (run.kind, run.state) == ("score", "done") else run.state)
+
+
+def tally(runs: Iterable[RunInfo]) -> str:
+    counts = Counter(map(run_word, runs))
+    return ", ".join(f"{amount} {word}" for word, amount in counts.items()) or "none"
 
 
 def shape(batch: BatchShape) -> str:
@@ -162,7 +220,7 @@ def better(name: str) -> str:
 
 
 def meaning(name: str) -> str:
-    return score.help if (score := known_score(name)) else DRIFT_SIGNALS.get(name, "")
+    return score.help if (score := known_score(name)) else _SIGNALS.get(name, "")
 
 
 def standing(verdict: Verdict | None, warnings: Sequence[Notice] = ()) -> str:

@@ -36,7 +36,7 @@ from embedgauge.storage.database import BASELINES, select
 from embedgauge.storage.observations import AT_ONCE, Arrival, Ledger, Policy, Window
 from embedgauge.storage.store import Store
 from embedgauge.wire.body import check_body_size
-from embedgauge.wire.fields import PARQUET_TYPE
+from embedgauge.wire.fields import FORM_TYPE, PARQUET_TYPE
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Reply
 from embedgauge.wire.series import Matched
@@ -131,7 +131,7 @@ class Live:
     async def _decode(self, job: Job) -> Outcome:
         assert isinstance(job.data, Upload)
         upload, limits = job.data, self._in_place.limits
-        if upload.media_type != PARQUET_TYPE:
+        if upload.media_type not in (PARQUET_TYPE, FORM_TYPE):
             with suppress(TooLargeError):
                 check_body_size(upload.media_type, upload.size, limits)
                 return run_job(replace(job, data=replace(upload)), self._in_place)

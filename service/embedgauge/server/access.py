@@ -1,24 +1,34 @@
-"""Bearer tokens, checked before anything else of a request is read."""
+"""Bearer tokens and browsers' sessions, checked before anything else of a request is read."""
 
 import hashlib
 import hmac
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from embedgauge.errors import ConfigError, ForbiddenError, UnauthorizedError
+from starlette.requests import Request
+
+from embedgauge.errors import ConfigError, CrossSiteError, ForbiddenError, UnauthorizedError
 from embedgauge.server.router import Role
 from embedgauge.server.settings import Settings
+
+SESSION_COOKIE = "embedgauge_session"
+SESSION_SECONDS = 12 * 3600
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Only digests are kept: they are of one length, and worthless in a log or a traceback."""
+    """Only digests are kept: they are of one length, and cannot be sent as a token.
 
-    scorers: list[bytes] = field(default_factory=list)
-    admins: list[bytes] = field(default_factory=list)
+    A session is a time of expiry, signed with a token's digest. So every replica knows it, it ends
+    when its token is withdrawn, and the token itself never lies in a browser's cookies.
+    """
+
+    scorers: list[bytes] = field(default_factory=list, repr=False)
+    admins: list[bytes] = field(default_factory=list, repr=False)
     guard_metrics: bool = False
 
     @classmethod
@@ -38,22 +48,66 @@ class Tokens:
     def is_open(self, role: Role) -> bool:
         return not self or role == "anyone" or (role == "scraper" and not self.guard_metrics)
 
-    def check(self, authorization: str, role: Role) -> None:
+    def check(self, request: Request, role: Role) -> None:
         if self.is_open(role):
             return
-        scheme, _, token = authorization.partition(" ")
-        digest = _digest(token.strip())
-        is_scorer, is_admin = (
-            sum(hmac.compare_digest(digest, known) for known in group)
-            for group in (self.scorers, self.admins)
-        )
-        if scheme.lower() != "bearer" or not (is_scorer or is_admin):
-            fault = "is not one of this service's" if authorization else "is missing"
+        if (held := self.role_of(request)) is None:
+            given = request.headers.get("authorization")
+            fault = "is not one of this service's" if given else "is missing"
             raise UnauthorizedError(f"the token {fault}; send Authorization: Bearer TOKEN")
-        if role == "admin" and not is_admin:
+        if role == "admin" and held != "admin":
             raise ForbiddenError(
                 "this token may only score and read; send the service's EMBEDGAUGE_ADMIN_TOKEN"
             )
+
+    def role_of(self, request: Request) -> Role | None:
+        """That of its bearer token, or without one of its session."""
+        if (digest := _bearer(request)) is None:
+            return self.session_role(request)
+        return self._role(digest, lambda known: known)
+
+    def session_role(self, request: Request) -> Role | None:
+        session = request.cookies.get(SESSION_COOKIE, "")
+        expiry = session.partition(".")[0]
+        if not re.fullmatch("[0-9]{1,12}", expiry) or int(expiry) < time.time():
+            return None
+        return self._role(session.encode(), lambda known: _session(known, int(expiry)).encode())
+
+    def new_session(self, request: Request) -> str:
+        """For a request whose token has been checked. A session cannot prolong itself."""
+        if (digest := _bearer(request)) is None:
+            raise UnauthorizedError("the token is missing; send Authorization: Bearer TOKEN")
+        return _session(digest, int(time.time()) + SESSION_SECONDS)
+
+    def _role(self, given: bytes, expected: Callable[[bytes], bytes]) -> Role | None:
+        is_scorer, is_admin = (
+            sum(hmac.compare_digest(given, expected(known)) for known in group)
+            for group in (self.scorers, self.admins)
+        )
+        return "admin" if is_admin else "scorer" if is_scorer else None
+
+
+def refuse_cross_site(request: Request) -> None:
+    """Refuses what any site's page can make a browser send, with or without a session.
+
+    That is a POST of a form, of plain text or of nothing. For another method, another type or a
+    header of its own, a browser first asks this service's leave, which is never given.
+    """
+    headers = request.headers
+    if request.method != "POST" or "origin" not in headers or "x-requested-with" in headers:
+        return
+    kind = headers.get("content-type", "").lower()
+    if not kind.startswith("application/") or "x-www-form-urlencoded" in kind:
+        raise CrossSiteError("from a browser, this request needs an X-Requested-With header")
+
+
+def _bearer(request: Request) -> bytes | None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return _digest(token.strip()) if scheme.lower() == "bearer" else None
+
+
+def _session(digest: bytes, expiry: int) -> str:
+    return f"{expiry}.{hmac.digest(digest, str(expiry).encode(), 'sha256').hex()}"
 
 
 def _read(variable: str, environment: Mapping[str, str], file: Path | None) -> list[bytes]:

@@ -27,7 +27,7 @@ from embedgauge.jobs.job import Job, Upload
 from embedgauge.jobs.operations import OPERATIONS
 from embedgauge.runs.long_jobs import LongJobs
 from embedgauge.server.settings import Settings
-from embedgauge.wire.fields import PARQUET_TYPE
+from embedgauge.wire.fields import FORM_TYPE, PARQUET_TYPE
 from embedgauge.wire.options import Options
 from embedgauge.wire.runs import RESPOND_ASYNC
 
@@ -139,6 +139,8 @@ async def admit(
         size, gzipped = int(headers.get("content-length", 0)), _is_gzipped(headers)
         if gzipped and media_type == PARQUET_TYPE:
             raise UnsupportedMediaTypeError("Parquet compresses itself; send it without gzip")
+        if gzipped and media_type == FORM_TYPE:
+            raise UnsupportedMediaTypeError("send a form without gzip; its text files may be .gz")
         is_long = bool(operation.fields) and not operation.live and _prefers_async(headers)
         limits = settings.job_limits(media_type, gzipped) if is_long else settings.limits
         check_size = partial(operation.check_size, media_type, limits=limits)

@@ -1,5 +1,6 @@
 """The ASGI application: a request's way past access and admission to its route and its answer."""
 
+import asyncio
 import logging
 import re
 import time
@@ -7,12 +8,13 @@ import uuid
 from dataclasses import dataclass
 from http import HTTPMethod
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from embedgauge.errors import EmbedgaugeError
-from embedgauge.server import openapi
+from embedgauge.server import openapi, pages
+from embedgauge.server.access import refuse_cross_site
 from embedgauge.server.admission import ClientLeftError, admit, read_query
 from embedgauge.server.logs import request_id
 from embedgauge.server.problems import problem_response
@@ -74,7 +76,7 @@ class _Front:
                 answer.status = _CLIENT_LEFT
             elif answer.status is None:
                 answer.error = _as_known(error)
-                response = problem_response(answer.error)
+                response = await self._refusal(routes.get(scope["method"]), scope, answer.error)
                 if response.status_code == 405:
                     response.headers["Allow"] = ", ".join(sorted(routes))
                 if "expect" in headers:
@@ -84,15 +86,24 @@ class _Front:
             _release_frames(error)
         self._account(routes, scope, answer, time.perf_counter() - started)
 
+    async def _refusal(self, route: Route | None, scope: Scope, error: EmbedgaugeError) -> Response:
+        """A browser that came for a page gets a page."""
+        request = Request(scope)
+        is_page = request.method == "GET" and (route is None or route.media_type == pages.HTML_TYPE)
+        if is_page and pages.HTML_TYPE in request.headers.get("accept", ""):
+            return await asyncio.to_thread(pages.error_page, request, self.state, error)
+        return problem_response(error)
+
     async def _serve(self, route: Route | None, scope: Scope, receive: Receive, send: Send) -> None:
-        state, authorization = self.state, Headers(scope=scope).get("authorization", "")
+        state, request = self.state, Request(scope)
         if route is None:
             # Strangers learn nothing of the routes beyond what they may call.
             known = router.at(scope["path"]).values()
             if not any(state.tokens.is_open(other.role) for other in known):
-                state.tokens.check(authorization, "scorer")
+                state.tokens.check(request, "scorer")
             raise router.refusal(scope["path"])
-        state.tokens.check(authorization, route.role)
+        state.tokens.check(request, route.role)
+        refuse_cross_site(request)
         if route.query:
             scope["state"]["query"] = route.query.parse({}, read_query(scope))
         if route.operation is None:

@@ -1,4 +1,4 @@
-"""Request bodies that work as they are in /docs."""
+"""Request bodies that work in /docs. None holds an option, which a field there could contradict."""
 
 import base64
 import struct
@@ -6,20 +6,15 @@ from typing import Any
 
 _LABELS = ["refund", "refund", "refund", "delivery", "delivery", "delivery"]
 _VECTORS = [[0.9, 0.1], [0.8, 0.3], [1.0, 0.0], [0.1, 0.9], [0.0, 1.0], [0.3, 0.8]]
-_BATCH = {"encoder": "example", "embeddings": _VECTORS, "labels": _LABELS}
+_BATCH = {"embeddings": _VECTORS, "labels": _LABELS}
 
 _SCORE = {
     "Labelled embeddings": _BATCH,
-    "Every score, explained": _BATCH | {"scores": "all", "explain": True},
     "Two partitions for each row": {
-        "encoder": "example",
-        "dataset": "partitions",
         "features": [[[x, y], [x + 0.125, y]] for x, y in _VECTORS],
         "labels": _LABELS,
     },
     "Base64 vectors without labels": {
-        "encoder": "example",
-        "dataset": "unlabelled",
         "embeddings": [base64.b64encode(struct.pack("<2f", *row)).decode() for row in _VECTORS],
     },
 }
@@ -27,15 +22,11 @@ _SCORE = {
 # Baselines and comparisons need more rows than six to say anything.
 _ROWS = range(72)
 _LARGER = {
-    "encoder": "example",
-    "dataset": "larger",
     "embeddings": [[row % 4 * 8 + row % 5, row % 7] for row in _ROWS],
     "labels": [row % 4 for row in _ROWS],
 }
 _SWAPPED = [[row % 7, row % 4 * 8 + row % 5] for row in _ROWS]
 _SEARCH = {
-    "encoder": "example",
-    "dataset": "search",
     "queries": [[1.0, 0.2], [0.4, 0.9]],
     "corpus": _VECTORS,
     "qrels": {"0": {"0": 2, "2": 1}, "1": {"3": 1}},

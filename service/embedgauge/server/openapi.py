@@ -10,9 +10,16 @@ from embedgauge.jobs.operations import FILE_TYPE, OPERATIONS
 from embedgauge.server.examples import EXAMPLES
 from embedgauge.server.problems import problems
 from embedgauge.server.router import Route
-from embedgauge.wire.fields import JSON_TYPE, PARQUET_TYPE, json_schema
+from embedgauge.wire.fields import (
+    FORM_COLUMNS,
+    FORM_FILES,
+    FORM_TYPE,
+    JSON_TYPE,
+    PARQUET_TYPE,
+    json_schema,
+)
 from embedgauge.wire.npz import NPZ_TYPE
-from embedgauge.wire.options import OptionSet
+from embedgauge.wire.options import Options, OptionSet
 from embedgauge.wire.reply import Problem
 from embedgauge.wire.runs import RESPOND_ASYNC, Run
 
@@ -54,6 +61,14 @@ _BODIES = {
 _SOURCES = [["embeddings"], ["features"], ["model", "inputs"]]
 _REQUIRED = {"observe": [*_SOURCES, ["queries"]], "label": [["ids", "labels"]]}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
+_FORM = {
+    "schema": {
+        "type": "object",
+        "properties": {n: _BINARY["schema"] | {"description": t} for n, t in FORM_FILES.items()}
+        | {name: {"type": "string", "default": ""} for name in FORM_COLUMNS},
+        "additionalProperties": False,
+    }
+}
 
 _DESCRIPTION = """\
 Tells you whether a deployed encoder got worse.
@@ -102,6 +117,7 @@ def declaration(route: Route) -> dict[str, Any]:
     query = operation.options if operation and operation.fields else route.query
     raised = [*_ROLE_ERRORS[route.role], *route.errors]
     raised += [*(_QUERY_ERRORS if query else ()), *(_JOB_ERRORS if operation else ())]
+    raised += [errors.CrossSiteError] * (route.method == "POST")
     declared: dict[str, Any] = {"responses": problems(*raised)}
     extra: Schema = {"parameters": _query_parameters(query)} if query else {}
     if operation and operation.only:
@@ -141,7 +157,7 @@ def _request_body(operation: str) -> Schema:
         "description": "JSON, or what `numpy.savez` writes, with arrays named as the JSON's fields "
         "and never pickled, or Parquet with such columns. Give `embeddings`, `features`, `inputs`, "
         "or a search's `queries`.",
-        "content": as_json | {NPZ_TYPE: _BINARY, PARQUET_TYPE: _BINARY},
+        "content": as_json | {NPZ_TYPE: _BINARY, PARQUET_TYPE: _BINARY, FORM_TYPE: _FORM},
     }
 
 
@@ -160,6 +176,8 @@ def _query_parameters(options: type[OptionSet]) -> list[Schema]:
             "description": description,
             "schema": _without_null(schema),
         }
+        if name == "encoder" and issubclass(options, Options):
+            parameter["example"] = "example"  # /docs fills it in, which spares real encoders.
         if name == "scores":
             names = next(shape for shape in schema["anyOf"] if "items" in shape)["items"]
             parameter |= {

@@ -4,8 +4,7 @@ import asyncio
 from typing import Annotated, Literal
 
 from fastapi import Depends, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
@@ -121,7 +120,7 @@ async def cancel_run(id: str, request: Request, service: Service) -> Run:
     run = await asyncio.to_thread(service.runs.get, id)
     request.state.facts["run_id"] = id
     if run.kind == "baseline":
-        service.tokens.check(request.headers.get("authorization", ""), "admin")
+        service.tokens.check(request, "admin")
     await service.long_jobs.cancel(id)
     return await asyncio.to_thread(service.runs.get, id)
 
@@ -225,20 +224,6 @@ async def readiness(service: Service) -> Health:
     if not service.pool.status().ready:
         raise NoWorkerError("no worker is warm; they are starting, or the log says why they cannot")
     return Health()
-
-
-@route("GET", "/", "anyone", in_openapi=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
-
-
-@route("GET", "/docs", "anyone", in_openapi=False)
-async def docs() -> Response:
-    return get_swagger_ui_html(
-        openapi_url="openapi.json",
-        title="embedgauge",
-        swagger_ui_parameters={"tryItOutEnabled": True},
-    )
 
 
 @route("GET", "/openapi.json", "anyone", in_openapi=False)

@@ -21,6 +21,7 @@ from embedgauge.errors import (
 )
 from embedgauge.wire.fields import (
     COMPARE_FIELDS,
+    FORM_TYPE,
     JSON_TYPE,
     PARQUET_TYPE,
     check_field_shape,
@@ -66,7 +67,7 @@ def read_options(parsed: AnyOptions, body: Mapping[str, Any], data: Collection[s
 
 def check_body_size(media_type: str, size: int, limits: Limits) -> None:
     """Refuses an unknown type, or `size` bytes of a known one where that is too many."""
-    if media_type not in (JSON_TYPE, NPZ_TYPE, PARQUET_TYPE):
+    if media_type not in (JSON_TYPE, NPZ_TYPE, PARQUET_TYPE, FORM_TYPE):
         given = f"is {quote(media_type)}" if media_type else "is missing"
         raise UnsupportedMediaTypeError(
             f"Content-Type {given}; send {JSON_TYPE}, {NPZ_TYPE} or {PARQUET_TYPE} "

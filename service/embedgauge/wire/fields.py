@@ -11,6 +11,7 @@ from embedgauge.errors import TooLargeError, quote
 
 JSON_TYPE = "application/json"
 PARQUET_TYPE = "application/vnd.apache.parquet"
+FORM_TYPE = "multipart/form-data"
 
 Kind = Literal["vectors", "model", "inputs", "labels", "keys", "qrels", "results"]
 
@@ -58,6 +59,17 @@ LABEL_FIELDS = {
     "ids": Field("keys", "As they were given with the observations; they match by their text"),
     "labels": Field("labels", "One for each id"),
 }
+# A form's parts: files in any format that the command line reads, and the names of their columns.
+FORM_FILES = {
+    "file": "The vectors, or an npz with a search's `queries` and `corpus`",
+    "candidate": "For /compare: the same from the other encoder",
+    "labels": "The labels, where `file` has none",
+    "queries": "A search's queries",
+    "corpus": "A search's documents",
+    "qrels": "A search's judgements, as TREC, BEIR or JSON",
+    "results": "What your index returned",
+}
+FORM_COLUMNS = ("vector_column", "label_column", "id_column", "group_column")
 # fmt: on
 OBSERVATION_FIELDS = _ROW_FIELDS | {
     name: SEARCH_FIELDS[name] for name in ("queries", "query_ids", "query_groups")

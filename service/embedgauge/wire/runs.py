@@ -36,6 +36,7 @@ class RunInfo(Reply):
     source: str | None
     status: RunStatus | None = Field(None, description="The verdict's, or the gate's outcome")
     drifted: bool | None = None
+    recorded: bool = Field(False, description="It counted in its series' metrics and alarm")
     rows: int | None = Field(None, description="Once it is done")
     summary: str | None = Field(None, description="The verdict or the outcome in one sentence")
     problem: Problem | None = Field(None, description="Why it failed")
