@@ -24,8 +24,15 @@ from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
 from embedgauge.wire.reply import BatchShape, Notice, Problem
 from embedgauge.wire.result import ScoreResult, ScoreValue
-from embedgauge.wire.series import Accepted, Matched, SeriesInfo, SeriesList, Traffic
-from embedgauge.wire.service import BaselineList, Health
+from embedgauge.wire.service import (
+    Accepted,
+    BaselineList,
+    Health,
+    Matched,
+    SeriesInfo,
+    SeriesList,
+    Traffic,
+)
 from embedgauge.wire.verdict import BaselineInfo, Drift, Evidence, FallenClass, FarRow, Verdict
 
 __all__ = [

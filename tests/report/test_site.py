@@ -185,7 +185,8 @@ _LEAST_CONTRAST = """() => {
         return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
     };
     const behind = e => e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : [];
-    return Math.min(...[...document.querySelectorAll('h1, h2, p, a, b, td, small, .chip')].map(e => {
+    const texts = [...document.querySelectorAll('h1, h2, p, a, b, td, small, .chip')];
+    return Math.min(...texts.map(e => {
         const ratio = light(behind(e)) / light([getComputedStyle(e).color]);
         return Math.max(ratio, 1 / ratio);
     }));

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 from embedgauge.api import Baseline, compute_on
 from embedgauge.batch.limits import Limits
 from embedgauge.cli.flags import flag_of, given_flags
-from embedgauge.cli.progress import Advance
+from embedgauge.cli.terminal import Advance
 from embedgauge.encoders.repository import ModelRepository
 from embedgauge.errors import (
     ConfigError,

@@ -85,8 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _set(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal
     from embedgauge.cli.backend import open_backend
-    from embedgauge.cli.progress import progress_bar, share_of
     from embedgauge.cli.slicing import cut_slices, is_search, open_search, open_source
+    from embedgauge.cli.terminal import progress_bar, share_of
 
     options, status, path = flags.options_of(arguments, BaselineOptions), FINE, arguments.file
     if path is None and not is_search(None, arguments):

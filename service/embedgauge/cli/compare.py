@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal
     from embedgauge.cli.backend import open_backend
-    from embedgauge.cli.progress import progress_bar
     from embedgauge.cli.slicing import is_search, open_pair, open_search_pair
+    from embedgauge.cli.terminal import progress_bar
 
     options = flags.options_of(arguments, CompareOptions)
     paths = (arguments.current, arguments.candidate)

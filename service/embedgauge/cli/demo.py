@@ -75,7 +75,7 @@ def _options(version: str) -> Options:
 
 
 def _tell_story(backend: "Backend") -> None:
-    from embedgauge.cli.progress import progress_bar
+    from embedgauge.cli.terminal import progress_bar
 
     steps = [*_upgrade(), *_search(), *_drift(), *_canary()]
     with progress_bar("Sending more to look at") as bar:

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal
     from embedgauge.cli.backend import settings_of
-    from embedgauge.cli.progress import progress_bar
+    from embedgauge.cli.terminal import progress_bar
     from embedgauge.encoders.repository import ModelRepository
     from embedgauge.engine.devices import resolve_devices
     from embedgauge.files.inputs import read_inputs

@@ -73,7 +73,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _show(arguments: argparse.Namespace) -> int:
     from embedgauge.cli import terminal
     from embedgauge.cli.backend import connect
-    from embedgauge.cli.progress import progress_bar
+    from embedgauge.cli.terminal import progress_bar
     from embedgauge.client import calls
 
     with connect(arguments.url) as client, progress_bar("Waiting") as bar:

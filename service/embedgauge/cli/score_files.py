@@ -8,7 +8,6 @@ from typing import Any
 
 from embedgauge.cli import show, terminal
 from embedgauge.cli.backend import Backend, open_backend
-from embedgauge.cli.progress import Advance, Bar, progress_bar, share_of
 from embedgauge.cli.slicing import (
     Rows,
     Slice,
@@ -20,6 +19,7 @@ from embedgauge.cli.slicing import (
 )
 from embedgauge.cli.status import ERROR, FINE, gravest, print_error, status_of
 from embedgauge.cli.summary import Tally, show_overview, show_tally
+from embedgauge.cli.terminal import Advance, Bar, progress_bar, share_of
 from embedgauge.errors import (
     DeadlineError,
     InvalidInputError,

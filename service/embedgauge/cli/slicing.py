@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from embedgauge.batch.labels import Label, as_text
 from embedgauge.batch.limits import Limits
 from embedgauge.cli.backend import Backend
 from embedgauge.cli.flags import SEARCH_FLAGS, flag_of, given_flags, layout_of
-from embedgauge.cli.progress import Advance
+from embedgauge.cli.terminal import Advance
 from embedgauge.errors import InvalidInputError, InvalidOptionError
 from embedgauge.files.inputs import Inputs, read_inputs
 from embedgauge.files.layout import ColumnSpec
@@ -23,6 +24,8 @@ from embedgauge.files.reading import VectorFile, key_alike, read_vector_file, sp
 from embedgauge.files.search import Search, SearchFiles, add_candidate, is_bundle, read_search
 from embedgauge.files.table import errors_naming
 from embedgauge.wire.options import Options
+
+AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 # Positions in the file, or None for all of it.
 Rows = NDArray[np.int64] | None
@@ -34,7 +37,7 @@ class Slice:
     name: str | None
     rows: Rows
 
-    def options(self, options: Options) -> Options:
+    def options(self, options: AnyOptions) -> AnyOptions:
         """Each slice is its own dataset, under the one given, if one is."""
         if self.name is None:
             return options

@@ -1,18 +1,21 @@
-"""Headings, tables and findings on stdout. Nothing given to these is ever read as markup."""
+"""Headings, tables and findings on stdout, and progress on stderr. No text is read as markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from embedgauge.cli.status import print_error
 from embedgauge.report import printable
+from embedgauge.report.wording import short
 
 Cell = str | Text
 
@@ -24,6 +27,9 @@ _COLOURS = {
 # In a pipe or a log nothing is wrapped, so that grep finds whole sentences.
 _UNWRAPPED = 10_000
 _PROSE_WIDTH = 100
+
+# Called with the fraction of some work that is done.
+Advance = Callable[[float], None]
 
 
 class _Console(Console):
@@ -124,3 +130,51 @@ def print_notes(path: Path | None, notes: Iterable[str]) -> None:
 def write_report(path: Path, html: str) -> None:
     path.write_text(html, encoding="utf-8")
     print_error(f"wrote {path}")
+
+
+class Bar:
+    def __init__(self, display: Progress, description: str) -> None:
+        self._display = display
+        self._task = display.add_task(description, total=1)
+
+    def __call__(self, fraction: float) -> None:
+        self._display.update(self._task, completed=fraction)
+
+    def describe(self, description: str) -> None:
+        self._display.update(self._task, description=printable(short(description, 48)))
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Makes room to print."""
+        self._display.stop()
+        yield
+        self._display.start()
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Bar]:
+    console = Console(stderr=True)
+    display = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=24),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        disable=not (sys.stderr.isatty() and console.is_interactive),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bar = Bar(display, description)
+    try:
+        with display:
+            yield bar
+    finally:
+        if not display.disable:
+            # Ctrl-C can leave the cursor hidden, and that console holding back its output.
+            Console(stderr=True).show_cursor()
+
+
+def share_of(advance: Advance, index: int, count: int) -> Advance:
+    """Progress through one of `count` equal steps."""
+    return lambda fraction: advance((index + min(fraction, 1)) / count)

@@ -32,8 +32,7 @@ from embedgauge.wire.probes import ProbeInfo, ProbeList
 from embedgauge.wire.reply import BatchShape, Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.runs import Run, RunList, RunStatus, State
-from embedgauge.wire.series import Accepted, Matched, SeriesInfo, SeriesList
-from embedgauge.wire.service import BaselineList, Health
+from embedgauge.wire.service import Accepted, BaselineList, Health, Matched, SeriesInfo, SeriesList
 from embedgauge.wire.verdict import BaselineInfo
 
 T = TypeVar("T")

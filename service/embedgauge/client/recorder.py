@@ -74,6 +74,11 @@ class Recorder:
     The options are those of `score`. Threads may share one, and a forked process may use it too.
     """
 
+    # Entries are numbered: how many came, how many are done with, and how many a flush awaits.
+    _added: int
+    _settled: int
+    _hurry: int
+
     def __init__(
         self,
         url: str = DEFAULT_URL,
@@ -171,10 +176,7 @@ class Recorder:
         self._changed = threading.Condition()
         self._entries: deque[_Entry] = deque()
         self._rows = self._size = 0
-        # Entries are numbered: how many came, how many are done with, and how many a flush awaits.
-        self._added: int = 0
-        self._settled: int = 0
-        self._hurry: int = 0
+        self._added = self._settled = self._hurry = 0
         self._in_hand: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._is_sending = self._saw_non_finite = False

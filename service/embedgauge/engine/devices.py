@@ -62,7 +62,7 @@ def _warn_once(warning: str) -> None:
 def _obstacle(device: str) -> str | None:
     """Why torch cannot use a GPU that it counts, and the remedy. It opens no context there."""
     try:
-        torch.cuda.init()
+        torch.cuda.init()  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         cause = str(error).partition(". ")[0].partition("\n")[0]
         return (

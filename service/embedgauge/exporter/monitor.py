@@ -34,7 +34,7 @@ from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Notice
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.runs import WINDOW
-from embedgauge.wire.series import SeriesInfo, SeriesState
+from embedgauge.wire.service import SeriesInfo, SeriesState
 
 REMEMBERED_KEYS = 100_000
 MAX_UNSAVED_BATCHES = 5_000

@@ -10,7 +10,7 @@ from embedgauge.verdict.alarm import Alarm, gather, is_evidence, is_raised
 from embedgauge.verdict.sensitivity import FEWEST_ROWS_FOR_GEOMETRY
 from embedgauge.wire.reply import BatchShape
 from embedgauge.wire.result import ScoreResult
-from embedgauge.wire.series import SeriesInfo, SeriesState
+from embedgauge.wire.service import SeriesInfo, SeriesState
 from embedgauge.wire.verdict import Evidence, Status, Verdict
 
 Event = Literal["degraded", "moved", "collapsed", "alarm"]

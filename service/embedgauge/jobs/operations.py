@@ -41,7 +41,7 @@ from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
 from embedgauge.wire.reply import Notice, Reply, with_notices
 from embedgauge.wire.result import ScoreResult
-from embedgauge.wire.series import Accepted, Matched
+from embedgauge.wire.service import Accepted, Matched
 from embedgauge.wire.verdict import BaselineInfo
 
 FILE_TYPE = "application/octet-stream"

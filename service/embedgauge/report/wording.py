@@ -11,7 +11,7 @@ from embedgauge.scores.table import Score, find_score
 from embedgauge.wire.comparison import Comparison, ScoreChange
 from embedgauge.wire.reply import BatchShape, Notice
 from embedgauge.wire.runs import RunInfo
-from embedgauge.wire.series import SeriesInfo
+from embedgauge.wire.service import SeriesInfo
 from embedgauge.wire.verdict import Verdict
 
 BETTER = {"higher": "↑ higher", "lower": "↓ lower", "neither": "neither"}

@@ -39,7 +39,7 @@ from embedgauge.wire.body import check_body_size
 from embedgauge.wire.fields import FORM_TYPE, PARQUET_TYPE
 from embedgauge.wire.options import Options
 from embedgauge.wire.reply import Reply
-from embedgauge.wire.series import Matched
+from embedgauge.wire.service import Matched
 from embedgauge.workers.pool import Pool
 
 logger = logging.getLogger(__name__)

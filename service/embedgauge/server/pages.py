@@ -35,7 +35,7 @@ from embedgauge.wire.options import Name, OptionSet
 from embedgauge.wire.probes import ProbeInfo
 from embedgauge.wire.result import ScoreResult
 from embedgauge.wire.runs import UNFINISHED, RunInfo, RunQuery
-from embedgauge.wire.series import SeriesInfo
+from embedgauge.wire.service import SeriesInfo
 
 HTML_TYPE = "text/html"
 

@@ -26,8 +26,7 @@ from embedgauge.wire.options import Name, OptionSet
 from embedgauge.wire.probes import ProbeList
 from embedgauge.wire.reply import Reply
 from embedgauge.wire.runs import RESPOND_ASYNC, Run, RunList, RunQuery, status_of
-from embedgauge.wire.series import SeriesList
-from embedgauge.wire.service import BaselineList, Health
+from embedgauge.wire.service import BaselineList, Health, SeriesList
 from embedgauge.wire.verdict import BaselineInfo
 
 route = Router()

@@ -24,7 +24,7 @@ from embedgauge.errors import TooLargeError
 from embedgauge.storage.database import TABLES, count, delete, put, select
 from embedgauge.wire.options import Options
 from embedgauge.wire.runs import WINDOW
-from embedgauge.wire.series import Traffic
+from embedgauge.wire.service import Traffic
 
 FRESH, UNLABELLED, LABELLED, HELD = range(4)
 Reason = Literal["no_room", "behind", "too_few", "failed"]

@@ -264,7 +264,7 @@ def _position(seconds: float) -> int:
 
 def _fields(row: Any) -> dict[str, Any]:
     problem = row.problem and Problem.model_validate_json(row.problem)
-    return row._asdict() | {"created": row.position / 1e6, "problem": problem}
+    return {**row._asdict(), "created": row.position / 1e6, "problem": problem}
 
 
 def _result(kind: str, stored: bytes) -> Result:

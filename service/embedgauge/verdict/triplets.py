@@ -147,4 +147,5 @@ def _by_class(sample: Sample, errors: Floats) -> Floats:
 def _fine_gap(vectors: torch.Tensor) -> torch.Tensor:
     """Vectors come class by class, so neighbours in the array show the finest gaps."""
     step = -(-len(vectors) // _GAP_PAIRS)
-    return (vectors[1::step] - vectors[:-1:step]).norm(dim=1).quantile(0.1)
+    gaps: torch.Tensor = (vectors[1::step] - vectors[:-1:step]).norm(dim=1)
+    return gaps.quantile(0.1)
