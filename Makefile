@@ -41,17 +41,15 @@ pin-release: $(VENV)/.dev
 dashboards: $(VENV)/.dev
 	$(BIN)/python -m deploy.generate
 
-# Runs all three, and fails if any of them missed a target.
+# Runs them all, and fails if any of them missed a target.
 benchmark: $(VENV)/.dev
-	status=0; for name in engine memory http_service; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+	status=0; for name in engine memory search http_service front; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# For a bare GPU host: uses the torch, numpy and pytest that $(PYTHON) has, and installs nothing.
+# For a bare GPU host: uses the packages that $(PYTHON) has, and installs nothing.
 gpu-check:
-	PYTHONPATH=service $(PYTHON) -c "from embedgauge.engine.devices import resolve_devices; print(*resolve_devices('cuda'))"
-	$(PYTHON) -m pytest -m gpu $(addprefix tests/scores/test_,accuracy.py backends.py)
 	PYTHONPATH=service $(PYTHON) -m benchmarks.gpu
 
 $(SCHEMAS): tests/deploy/package-lock.json

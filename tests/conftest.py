@@ -1,6 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
+
+# Without a GPU, Triton's kernels run in its interpreter. It reads this on import.
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,9 +8,18 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from embedgauge.batch.limits import Limits
+from embedgauge.encoders.graph import Graph
 from embedgauge.encoders.repository import ModelRepository
-from embedgauge.errors import ConfigError, InvalidInputError, NonFiniteError, TooLargeError
-from tests.support.models import STATES, WORDS, save_graph, text_model
+from embedgauge.errors import (
+    ConfigError,
+    DeviceError,
+    InvalidInputError,
+    NonFiniteError,
+    TooLargeError,
+)
+from embedgauge.jobs.context import JobContext
+from embedgauge.jobs.operations import job_of, run_job
+from tests.support.models import MODELS, SENTENCES, STATES, WORDS, read_rows, save_graph, text_model
 
 
 def states(text):
@@ -35,11 +46,56 @@ def embed(tmp_path):
         ({"normalize": True}, lambda states: states.sum(0) / np.linalg.norm(states.sum(0))),
     ],
 )
-def test_pooling(embed, manifest, pool):
+@pytest.mark.parametrize("padding", [(), ("CPUExecutionProvider",)], ids=["CPU", "as on a GPU"])
+def test_pooling(embed, manifest, pool, padding, monkeypatch):
+    """The toy's own `pooled` ignores the mask, so it must not be given padding."""
+    monkeypatch.setattr("embedgauge.encoders.text._WORTH_PADDING", padding)
     texts = ["a b c a", "b", "", "c c"]
     made = embed(texts, **manifest)
     assert np.allclose(made.batch.vectors[:, 0], [pool(states(text)) for text in texts], atol=1e-6)
     assert (made.provider, made.notices) == ("CPUExecutionProvider", [])
+
+
+def test_with_padding_a_real_model_takes_few_runs_and_gives_the_same_vectors(monkeypatch):
+    texts, shapes, run = [row["text"] for row in read_rows(SENTENCES)], [], Graph.run
+    expected = ModelRepository(MODELS).embed("minilm", texts).batch.vectors
+
+    def counted(graph, offered):
+        shapes.append(offered["input_ids"].shape)
+        return run(graph, offered)
+
+    monkeypatch.setattr(Graph, "run", counted)
+    monkeypatch.setattr("embedgauge.encoders.text._WORTH_PADDING", {"CPUExecutionProvider"})
+    monkeypatch.setattr("embedgauge.encoders.text._TOKENS_PER_RUN", {"CPUExecutionProvider": 9999})
+    padded = ModelRepository(MODELS).embed("minilm", texts).batch.vectors
+    assert np.allclose(padded, expected, atol=1e-5)
+    assert len(shapes) <= 5
+
+
+def test_a_cuda_provider_that_cannot_start_is_reported(tmp_path, monkeypatch):
+    """This onnxruntime has no such provider, and passes over it as it does a broken one."""
+    text_model(tmp_path / "toy")
+    monkeypatch.setattr(
+        "embedgauge.encoders.graph.choose_providers",
+        lambda *_: [("CUDAExecutionProvider", {"device_id": 99}), "CPUExecutionProvider"],
+    )
+    with warnings.catch_warnings(action="ignore"):
+        context = JobContext(models=ModelRepository(tmp_path))
+        result = run_job(job_of("score", {}, model="toy", inputs=["a", "b"]), context).reply
+    assert result.provider == "CPUExecutionProvider"
+    assert "cpu_fallback" in [notice.code for notice in result.warnings]
+
+
+def test_running_out_of_memory_is_the_devices_fault_and_not_the_manifests(tmp_path):
+    text_model(tmp_path / "toy")
+    nodes = [
+        make_node("Gather", ["table", "input_ids"], ["small"]),
+        make_node("Expand", ["small", "size"], ["states"]),
+    ]
+    graph, size = tmp_path / "toy/model.onnx", np.array([1 << 46, 1, 1])
+    save_graph(graph, nodes, {"input_ids": TensorProto.INT64}, ["states"], table=STATES, size=size)
+    with pytest.raises(DeviceError, match="toy ran out of memory"):
+        ModelRepository(tmp_path).embed("toy", ["a"])
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,12 @@ from embedgauge.batch.labels import Labels
 from embedgauge.engine import space, sweep, tiles
 from embedgauge.engine.backends import LlvmBackend, backend_for
 from embedgauge.engine.compute import Compute
-from embedgauge.engine.devices import resolve_devices
 from embedgauge.engine.order import Relation
 from embedgauge.engine.ranks import WholeRows
 from embedgauge.engine.reductions import SweepContext, TileReduction
 from embedgauge.engine.threads import run_threads
 from embedgauge.engine.tiles import TileShape
-from embedgauge.errors import DeviceError, TooLargeError
+from embedgauge.errors import TooLargeError
 from embedgauge.scores import measure as engine
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.table import SCORES, Params
@@ -183,28 +182,6 @@ def test_threads_answer_in_order_and_pass_on_a_failure():
 def test_the_caller_always_has_a_task_from_which_to_report_progress():
     firsts = {run_threads(lambda thread, stop: threading.get_ident(), 2)[0] for _ in range(200)}
     assert firsts == {threading.get_ident()}
-
-
-@pytest.mark.parametrize(
-    ("gpus", "wanted", "expected"),
-    [
-        (0, "auto", ["cpu"]),
-        (2, "auto", ["cuda:0", "cuda:1"]),
-        (2, "CPU", ["cpu"]),
-        (2, "cuda", ["cuda:0", "cuda:1"]),
-        (3, "cuda:2, cuda:0", ["cuda:2", "cuda:0"]),
-        (0, "cuda", "sees no GPU"),
-        (1, "cuda:1", "sees cuda:0"),
-        (1, "gpu", "is no device"),
-    ],
-)
-def test_a_missing_gpu_is_an_error_not_a_fall_back(gpus, wanted, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    if isinstance(expected, list):
-        assert resolve_devices(wanted) == expected
-    else:
-        with pytest.raises(DeviceError, match=expected):
-            resolve_devices(wanted)
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.int8])

@@ -49,6 +49,20 @@ def test_readiness_follows_the_workers_and_none_outlives_the_front(tmp_path):
         wait_until(lambda: not any(map(is_alive, workers)), "the workers to end")
 
 
+@pytest.mark.parametrize(("wanted", "used"), [("auto", "llvm"), ("torch", "torch")])
+def test_a_metric_names_the_backend_in_use(tmp_path, wanted, used):
+    with serve(tmp_path, "--backend", wanted) as server:
+        assert server.metric("embedgauge_backend_workers", device="cpu", backend=used) == 1
+        assert server.http.post("/score", json=SMALL).is_success
+
+
+def test_a_forced_backend_that_cannot_run_is_an_error_not_a_fall_back(tmp_path):
+    env = {"TRITON_INTERPRET": "0"}
+    with serve(tmp_path, "--backend", "triton", env=env, wait_for="/healthz") as server:
+        wait_until(lambda: "the triton backend was asked for on cpu, but" in server.log)
+        assert server.http.get("/readyz").status_code == 503
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_real_broken_cuda_context_is_replaced(tmp_path):

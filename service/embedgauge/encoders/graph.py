@@ -1,6 +1,7 @@
 """A model's files, fetched and loaded into onnxruntime."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedgauge.encoders.manifest import Manifest
-from embedgauge.errors import ConfigError, unknown_name
+from embedgauge.errors import ConfigError, DeviceError, unknown_name
 
 # Both libraries report usage to their makers by default, and read these switches on import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -22,6 +23,8 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# onnxruntime has no class for this. The words are those of its arena, CUDA, cuBLAS and C++.
+_OUT_OF_MEMORY = re.compile("Failed to allocate memory|out of memory|ALLOC_FAILED|bad_alloc")
 _SENTENCE_OUTPUT = "sentence_embedding"
 _DTYPES = {
     "tensor(bool)": np.bool_,
@@ -40,6 +43,11 @@ def blame(path: Path, key: str) -> Iterator[None]:
         yield
     # onnxruntime's errors share no narrower base.
     except Exception as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise DeviceError(
+                f"the model {path.parent.name} ran out of memory; lower its max_length, or run "
+                "fewer workers or models on the device"
+            ) from None
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise ConfigError(f"{path}: {key}: {cause}") from None
 
@@ -72,6 +80,8 @@ class Graph:
         # Else a GPU failure would be rerun on the CPU under the GPU's name.
         self._session.disable_fallback()
         self.provider: str = self._session.get_providers()[0]
+        # Where CUDA's libraries do not load, onnxruntime takes the next provider and goes on.
+        self.fell_back = len(providers) > 1 and self.provider != _CUDA
         nodes = self._session.get_inputs()
         self._caches = [node for node in nodes if node.name.startswith("past_key_values")]
         self._inputs = {

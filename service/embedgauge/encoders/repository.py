@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,11 @@ from embedgauge.encoders.inputs import read_table, read_texts
 from embedgauge.encoders.manifest import MANIFEST_NAME, Manifest, Role, TextManifest, read_manifest
 from embedgauge.errors import ConfigError, InvalidInputError, unknown_name
 from embedgauge.wire.encode import input_rows
-from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, truncation_notices
+from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance, model_notices
 from embedgauge.wire.reply import Notice
+
+if TYPE_CHECKING:
+    from embedgauge.encoders.graph import Graph
 
 MAX_LOADED = 4
 
@@ -26,14 +29,21 @@ class Embedded:
     batch: Batch
     provider: str
     truncated: int
+    fell_back: bool = False
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(
+            provider=self.provider, truncated=self.truncated, fell_back=self.fell_back
+        )
 
     @property
     def notices(self) -> list[Notice]:
-        return truncation_notices(self.truncated, self.batch.rows)
+        return model_notices([self.provenance], self.batch.rows)
 
 
 class _Encoder(Protocol):
-    provider: str
+    graph: "Graph"
 
     def encode(
         self, inputs: Any, limits: Limits, progress: Callable[[float], None], /
@@ -105,7 +115,7 @@ class ModelRepository:
         )
         if manifest.normalize:
             _scale_to_unit_length(batch.vectors)
-        return Embedded(batch, encoder.provider, truncated)
+        return Embedded(batch, encoder.graph.provider, truncated, encoder.graph.fell_back)
 
     def _manifest_paths(self) -> dict[str, Path]:
         found = self._folder.glob(f"[!.]*/{MANIFEST_NAME}") if self._folder else ()

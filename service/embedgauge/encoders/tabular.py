@@ -18,8 +18,7 @@ class TabularEncoder:
 
     def __init__(self, graph: Graph, manifest: TabularManifest) -> None:
         graph.require_inputs(("values", "mask"))
-        self.provider = graph.provider
-        self._graph = graph
+        self.graph = graph
         self._masks = partition_masks(
             len(manifest.columns), manifest.partitions, manifest.overlap_ratio
         )
@@ -39,9 +38,9 @@ class TabularEncoder:
         self, rows: NDArray[np.float32], mask: NDArray[np.float32]
     ) -> NDArray[np.float32]:
         # Other columns are zeroed too, so that not even a careless graph can see them.
-        vectors = self._graph.run({"values": rows * mask, "mask": np.tile(mask, (len(rows), 1))})
+        vectors = self.graph.run({"values": rows * mask, "mask": np.tile(mask, (len(rows), 1))})
         if vectors.ndim != 2 or len(vectors) != len(rows):
-            raise self._graph.fault(
+            raise self.graph.fault(
                 "output", f"has the shape {vectors.shape}; it must be (rows, dimensions)"
             )
         return vectors

@@ -13,8 +13,9 @@ from embedgauge.encoders.graph import Graph, blame, fetch
 from embedgauge.encoders.manifest import Pooling, TextManifest
 from embedgauge.errors import InvalidInputError
 
-# Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
+# Small batches stay in a CPU's cache, and need no padding. A GPU needs large ones to be busy.
 _TOKENS_PER_RUN = {"CPUExecutionProvider": 512, "CUDAExecutionProvider": 16_384}
+_WORTH_PADDING = {"CUDAExecutionProvider"}
 
 Tokens = NDArray[np.int64]
 
@@ -22,8 +23,7 @@ Tokens = NDArray[np.int64]
 class TextEncoder:
     def __init__(self, graph: Graph, manifest: TextManifest, path: Path, threads: int) -> None:
         graph.require_inputs(("input_ids",), ("attention_mask", "token_type_ids", "position_ids"))
-        self.provider = graph.provider
-        self._graph = graph
+        self.graph = graph
         self._manifest = manifest
         file = fetch(path, manifest, "tokenizer", manifest.tokenizer)
         with blame(path, "tokenizer"):
@@ -31,6 +31,7 @@ class TextEncoder:
         prefixes = [manifest.prefix_of(role) for role in (None, "query", "document")]
         if manifest.max_length <= (fixed := max(map(len, self._tokenize(prefixes, 1 << 20)))):
             raise graph.fault("max_length", f"must exceed the {fixed} prefix and special tokens")
+        self._pads = graph.provider in _WORTH_PADDING and self._ignores_padding()
 
     def encode(
         self, texts: list[str], limits: Limits, progress: Callable[[float], None]
@@ -40,11 +41,11 @@ class TextEncoder:
         if not lengths.all():
             raise InvalidInputError(f"inputs row {lengths.argmin()} has no tokens; leave it out")
         order, pieces, done = [], [], 0
-        for rows in _batches(lengths, _TOKENS_PER_RUN[self.provider]):
+        for rows in _batches(lengths, _TOKENS_PER_RUN[self.graph.provider], pad=self._pads):
             order.append(rows)
-            pieces.append(self._encode_batch(np.stack([tokens[row] for row in rows])))
+            pieces.append(self._encode_batch([tokens[row] for row in rows]))
             limits.check_shape("inputs", len(texts), pieces[-1].shape[-1])
-            done += len(rows) * lengths[rows[0]]
+            done += lengths[rows].sum()
             progress(done / lengths.sum())
         vectors = np.concatenate(pieces)[np.argsort(np.concatenate(order))]
         return vectors[:, None], truncated
@@ -62,22 +63,38 @@ class TextEncoder:
             tokens[row] = ids
         return tokens, len(truncated)
 
-    def _encode_batch(self, ids: Tokens) -> NDArray[np.float32]:
-        states = self._graph.run(
+    def _ignores_padding(self) -> bool:
+        """Not every graph takes a mask, or heeds it in its own pooling or quantisation."""
+        short, long = self._tokenize(["a", "a b c " * 8], self._manifest.max_length)
+        if not 0 < len(short) < len(long):
+            return False
+        alone, padded = self._encode_batch([short])[0], self._encode_batch([short, long])[0]
+        return bool(np.linalg.norm(padded - alone) <= 1e-4 * np.linalg.norm(alone))
+
+    def _encode_batch(self, texts: list[Tokens]) -> NDArray[np.float32]:
+        lengths = np.array([len(text) for text in texts])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = np.concatenate(texts)
+        states = self.graph.run(
             {
                 "input_ids": ids,
-                "attention_mask": np.ones_like(ids),
+                "attention_mask": mask,
                 "token_type_ids": np.zeros_like(ids),
-                "position_ids": np.tile(np.arange(ids.shape[1]), (len(ids), 1)),
+                "position_ids": np.tile(np.arange(lengths.max()), (len(ids), 1)),
             }
         )
-        pooling: Pooling = "none" if self._graph.pools_itself else self._manifest.pooling
+        pooling: Pooling = "none" if self.graph.pools_itself else self._manifest.pooling
         if states.shape[:-1] != (ids.shape[:1] if pooling == "none" else ids.shape):
             wanted = "(rows, dimensions)" if pooling == "none" else "(rows, tokens, dimensions)"
-            raise self._graph.fault(
+            raise self.graph.fault(
                 "pooling", f"{pooling!r} needs an output shaped {wanted}, not {states.shape}"
             )
-        return _POOLS[pooling](states)
+        if pooling == "none":
+            return states
+        return np.stack(
+            [_POOLS[pooling](text[:length]) for text, length in zip(states, lengths, strict=True)]
+        )
 
 
 def _load_tokenizer(file: Path, threads: int) -> Callable[[list[str], int], Iterable[Any]]:
@@ -101,19 +118,19 @@ def _load_tokenizer(file: Path, threads: int) -> Callable[[list[str], int], Iter
     return encode
 
 
-# Copies, since a view would keep every token's state alive.
+# From the states of one text's own tokens.
 _POOLS: dict[Pooling, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
-    "mean": lambda states: states.mean(axis=1),
-    "max": lambda states: states.max(axis=1),
-    "cls": lambda states: states[:, 0].copy(),
-    "last": lambda states: states[:, -1].copy(),
-    "none": lambda states: states,
+    "mean": lambda states: states.mean(axis=0),
+    "max": lambda states: states.max(axis=0),
+    "cls": lambda states: states[0],
+    "last": lambda states: states[-1],
 }
 
 
-def _batches(lengths: NDArray[np.int64], budget: int) -> Iterator[NDArray[np.intp]]:
-    """Rows of one length at a time, so that no work is spent on padding and none can leak in."""
+def _batches(lengths: NDArray[np.int64], budget: int, *, pad: bool) -> Iterator[NDArray[np.intp]]:
+    """Rows of one length at a time or, with padding, of lengths within a factor of two."""
     order = np.argsort(lengths, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
-        runs = -(-len(rows) * int(lengths[rows[0]]) // budget)
+    bands = np.ceil(np.log2(lengths[order])) if pad else lengths[order]
+    for rows in np.split(order, np.flatnonzero(np.diff(bands)) + 1):
+        runs = -(-len(rows) * int(lengths[rows[-1]]) // budget)
         yield from np.array_split(rows, min(runs, len(rows)))

@@ -36,7 +36,7 @@ from embedgauge.wire.fields import (
     OBSERVATION_FIELDS,
     Field,
 )
-from embedgauge.wire.models import Provenance, truncation_notices
+from embedgauge.wire.models import Provenance, model_notices
 from embedgauge.wire.npz import NPZ_TYPE
 from embedgauge.wire.options import BaselineOptions, CompareOptions, Options
 from embedgauge.wire.reply import Notice, Reply, with_notices
@@ -59,16 +59,15 @@ class _Work:
     data: Fields
     options: Any
     context: JobContext
-    provider: str | None = None
+    made: Provenance | None = None
     inputs: int = 0
-    truncated: int = 0
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
     @property
     def notices(self) -> list[Notice]:
         read = [Notice(code="columns", message="; ".join(self.notes))] if self.notes else []
-        return [*read, *truncation_notices(self.truncated, self.inputs)]
+        return [*read, *model_notices([self.made] if self.made else [], self.inputs)]
 
     def read(self, *, paired: bool = False) -> list[AnyBatch]:
         """The batch, and its candidate. The upload is not kept beside them."""
@@ -91,9 +90,10 @@ class _Work:
                 limits=context.limits,
                 progress=part.progress,
             )
-            vectors[name], self.provider = made.batch.vectors, made.provider
+            truncated = made.truncated + (self.made.truncated if self.made else 0)
+            self.made = made.provenance.model_copy(update={"truncated": truncated})
+            vectors[name] = made.batch.vectors
             self.inputs += len(inputs)
-            self.truncated += made.truncated
         return vectors
 
 
@@ -112,7 +112,8 @@ def _score(work: _Work) -> Outcome:
         explanation = measure_and_explain(batch, options, work.context.compute)
         result = result.model_copy(update={"explanation": explanation})
     seconds = round(time.perf_counter() - work.started, 6)
-    result = with_notices(result, work.notices, provider=work.provider, seconds=seconds)
+    provider = work.made and work.made.provider
+    result = with_notices(result, work.notices, provider=provider, seconds=seconds)
     return Outcome(result, work.options, batch)
 
 
@@ -154,8 +155,8 @@ def _embed(work: _Work) -> Outcome:
     """The fields besides `model` are `inputs`, `queries` or `corpus`, each with its own prefix."""
     inputs = {name: rows for name, rows in work.data.items() if name != "model"}
     vectors = work.embed(work.data["model"], inputs)
-    provenance = Provenance(provider=work.provider, truncated=work.truncated)
-    return Outcome(provenance, work.options, vectors=vectors)
+    assert work.made
+    return Outcome(work.made, work.options, vectors=vectors)
 
 
 def _observe(work: _Work) -> Outcome:

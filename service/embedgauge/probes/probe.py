@@ -36,7 +36,7 @@ from embedgauge.storage.database import REFERENCES, delete, put, select
 from embedgauge.storage.series import PROBES
 from embedgauge.storage.store import MAX_REFERENCE_BYTES, Store
 from embedgauge.wire.comparison import Comparison
-from embedgauge.wire.models import Provenance, truncation_notices
+from embedgauge.wire.models import Provenance, model_notices
 from embedgauge.wire.npz import NpzArchive, encode_npz
 from embedgauge.wire.options import Options
 from embedgauge.wire.probes import ProbeInfo, ProbeRun
@@ -295,9 +295,7 @@ class Probe:
         # The worker cannot know the verdict, so it always prepares what bad news would keep.
         job = Job("score", rows.scoring(vectors), self._options, diagnose="always")
         scored = await services.run(job)
-        cut = truncation_notices(
-            sum(part.truncated for part in made), sum(map(len, rows.inputs.values()))
-        )
+        cut = model_notices(made, sum(map(len, rows.inputs.values())))
         provider = ",".join(sorted({part.provider for part in made})) or None
         verdict = await self._judge(turn, rows, vectors)
         result = with_notices(scored.reply, cut, verdict=verdict, provider=provider)

@@ -1,14 +1,37 @@
-"""A known batch, which a device must score correctly before it is trusted with others."""
+"""What a device, and the Triton backend on it, must get right before they are trusted."""
+
+import timeit
+from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
+import torch
 
-from embedgauge.batch import make_batch
+from embedgauge.batch import Batch, make_batch
+from embedgauge.engine.backends import Backend, use_backend
 from embedgauge.engine.compute import Compute
-from embedgauge.engine.precision import SMALL_BATCH
+from embedgauge.engine.devices import working_on
+from embedgauge.engine.order import SweepOrder, Vectors
+from embedgauge.engine.precision import SMALL_BATCH, SweepResult
+from embedgauge.engine.reductions import NEGATIVES, OTHERS, POSITIVES, Extremes, LogSumExp, Sum
+from embedgauge.engine.space import Closeness, Logits, Space
+from embedgauge.engine.sweep import sweep
 from embedgauge.errors import DeviceError
 from embedgauge.scores.measure import measure
 from embedgauge.scores.measurement import Request
-from embedgauge.scores.table import SCORES
+from embedgauge.scores.table import LABELLED_PANEL, SCORES
+
+_TRIED_ON = "cuda"
+# More than one tile has, and no whole number of blocks.
+_HARD_ROWS = 1_300
+_TIMED_SHAPE = 16_384, 768
+# Between them, they take every kind of step.
+_DISTANCES = (
+    Extremes(Closeness(), NEGATIVES),
+    Extremes(Closeness(), NEGATIVES, count=3),
+    Extremes(Closeness(), POSITIVES._replace(own_half=False), sign=-1),
+)
+_LOGITS = (LogSumExp(Logits("cosine", 0.07), OTHERS), Sum(Logits("dot", 10), POSITIVES))
 
 
 def self_check(device: str) -> None:
@@ -30,3 +53,84 @@ def self_check(device: str) -> None:
         raise DeviceError(
             f"{device} scores a known batch wrongly; check its driver, and that nothing forces TF32"
         )
+
+
+def choose_backend(device: str, wanted: Literal["auto", "triton", "torch"]) -> str | None:
+    """Settles the device's backend for this process. Says why, where a GPU does not get Triton.
+
+    Where Triton is asked for it need not be the faster, but a failure is an error.
+    """
+    place = torch.device(device)
+    if wanted == "auto" and place.type != _TRIED_ON:
+        return None
+    backend, reason = Backend(), None
+    try:
+        if wanted != "torch":
+            backend = _try_triton(place, must_be_faster=wanted == "auto")
+    except DeviceError as error:
+        reason = error.detail
+    # A missing module, a compiler's complaint and a driver's share no narrower base.
+    except Exception as error:
+        cause = " ".join(str(error).split())[-300:]
+        reason = f"Triton cannot run ({type(error).__name__}: {cause})"
+    use_backend(place, backend)
+    if reason and wanted == "triton":
+        raise DeviceError(f"the triton backend was asked for on {device}, but {reason}")
+    return reason
+
+
+def _try_triton(device: torch.device, *, must_be_faster: bool) -> Backend:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise DeviceError("Triton needs a GPU of compute capability 8.0 or later")
+    from embedgauge.engine.backends.triton import TritonBackend
+
+    triton = TritonBackend()
+    for kind, batch in _hard_batches():
+        # A NaN fails too.
+        if not (share := share_of_error_bound(triton, batch, device)) <= 1:
+            raise DeviceError(f"Triton's error on {kind} is {share:.3g} times what is allowed")
+    if must_be_faster:
+        vectors = np.random.default_rng(0).standard_normal(_TIMED_SHAPE, np.float32) / 32
+        batch = make_batch(vectors, np.arange(len(vectors)) % 64)
+        ours, theirs = (_seconds(backend, batch, device) for backend in (triton, Backend()))
+        if ours >= theirs:
+            raise DeviceError(f"Triton is slower, at {ours:.3f} s against torch's {theirs:.3f} s")
+    return triton
+
+
+def share_of_error_bound(backend: Backend, batch: Batch, device: torch.device) -> float:
+    """The most that any anchor uses of the error that float32 is allowed, against torch's float64.
+
+    It looks at the sweep itself, since a score's refinement in float64 could hide a fault.
+    """
+    with working_on(str(device)):
+        vectors = Vectors(batch.vectors, False, device)
+        space = Space(SweepOrder(batch, vectors, np.arange(batch.rows)), vectors)
+        space.backend = Backend()
+        exact = sweep(space, _DISTANCES + _LOGITS, torch.float64)
+        space.backend = backend
+        found = SweepResult.of(space, sweep(space, list(exact), torch.float32), torch.float32)
+    bounds = [found.distance_error(2 * np.abs(exact[each])) / 2 for each in _DISTANCES]
+    bounds += [found.error * (space.magnitudes(each.quantity) + 1) for each in _LOGITS]
+    bounds[-1] *= space.order.class_size  # a sum, of that many terms
+    errors = (np.abs(found[each] - exact[each]) for each in _DISTANCES + _LOGITS)
+    shares = (error / bound.clip(1e-300) for error, bound in zip(errors, bounds, strict=True))
+    return float(np.max([share.max() for share in shares]))
+
+
+def _hard_batches() -> Iterator[tuple[str, Batch]]:
+    random, labels = np.random.default_rng(0), np.arange(_HARD_ROWS) ** 2 % 11
+    noise, scales = random.normal(size=(_HARD_ROWS, 768)), random.uniform(-3, 3, (_HARD_ROWS, 1))
+    for kind, vectors in {
+        # Products of one sign show sums that are rounded towards zero.
+        "near-copies": noise[np.arange(_HARD_ROWS) // 4] + 1e-3 * noise,
+        "a large offset": 100 + 0.01 * noise[:, :200],
+        "uneven lengths": noise[:, :77] * 10**scales * (scales > -2.9),
+    }.items():
+        yield kind, make_batch(vectors, labels)
+
+
+def _seconds(backend: Backend, batch: Batch, device: torch.device) -> float:
+    use_backend(device, backend)
+    request, compute = Request(LABELLED_PANEL), Compute(str(device))
+    return min(timeit.repeat(lambda: measure(batch, request, compute), number=1, repeat=4))

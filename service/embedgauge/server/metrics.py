@@ -33,7 +33,8 @@ _HELP = {
     "workers": "Workers by device and state",
     "ready_workers": "Workers that are warm, whether idle or busy",
     "worker_restarts_total": "Workers replaced",
-    "gpu_memory_bytes": "GPU memory that the workers hold",
+    "backend_workers": "Ready workers by device and by the backend that runs their sweeps",
+    "gpu_memory_bytes": "Memory in use on the workers' GPUs, that of ONNX models included",
     "build_info": "1, labelled with the version of embedgauge",
 }
 
@@ -92,5 +93,7 @@ def _device_points(device: str, workers: list[WorkerStatus]) -> Iterator[Point]:
     states = Tally("starting" if not w.ready else "busy" if w.busy else "idle" for w in workers)
     for state in ("starting", "idle", "busy"):
         yield "workers", {"device": device, "state": state}, states[state]
-    if memory := [w.gpu_memory_bytes for w in workers if w.gpu_memory_bytes is not None]:
-        yield "gpu_memory_bytes", {"device": device}, sum(memory)
+    for backend, count in Tally(w.backend for w in workers if w.backend).items():
+        yield "backend_workers", {"device": device, "backend": backend}, count
+    if memory := {w.gpu: w.gpu_memory_bytes for w in workers if w.gpu_memory_bytes is not None}:
+        yield "gpu_memory_bytes", {"device": device}, sum(memory.values())

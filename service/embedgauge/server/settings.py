@@ -31,6 +31,9 @@ class Settings(OptionSet):
         None, description="Where people reach the pages, for alerts' links; by default localhost"
     )
     devices: str = Field("auto", description="auto, cpu, cuda, or a list such as cuda:0,cuda:1")
+    backend: Literal["auto", "triton", "torch"] = Field(
+        "auto", description="What runs the sweep; auto takes a fused kernel where one proves itself"
+    )
     workers: Count | None = Field(
         None,
         description="Worker processes; by default one for each GPU, or a few that share the CPU",

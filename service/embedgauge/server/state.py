@@ -109,6 +109,7 @@ def _live_policy(settings: Settings) -> Policy:
 def _pool_config(settings: Settings) -> PoolConfig:
     return PoolConfig(
         devices=settings.devices,
+        backend=settings.backend,
         workers=settings.workers,
         ray=settings.ray,
         split_vectors=settings.split_vectors,

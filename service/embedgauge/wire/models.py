@@ -1,5 +1,6 @@
 """The reply of GET /models, and what a worker says about vectors that it made."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -32,8 +33,18 @@ class Provenance(Reply):
 
     provider: str
     truncated: int = Field(0, description="How many inputs were longer than the model reads")
+    fell_back: bool = Field(False, description="Whether it ran on the CPU for want of CUDA")
 
 
-def truncation_notices(truncated: int, rows: int) -> list[Notice]:
-    message = f"{truncated:,} of {rows:,} inputs were cut to the model's max_length"
-    return [Notice(code="truncated", message=message)] if truncated else []
+def model_notices(parts: Sequence[Provenance], rows: int) -> list[Notice]:
+    notices = []
+    if truncated := sum(part.truncated for part in parts):
+        message = f"{truncated:,} of {rows:,} inputs were cut to the model's max_length"
+        notices.append(Notice(code="truncated", message=message))
+    if any(part.fell_back for part in parts):
+        message = (
+            "the model ran on the CPU, as onnxruntime's CUDA provider could not start; "
+            "install the onnxruntime-gpu that was built for torch's version of CUDA"
+        )
+        notices.append(Notice(code="cpu_fallback", message=message))
+    return notices

@@ -9,7 +9,7 @@ with None, it may give the worker a small job, which runs beside the long one as
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from embedgauge import __version__
 from embedgauge.batch.limits import DEFAULT_LIMITS, Limits
@@ -23,6 +23,7 @@ HEARTBEAT_SECONDS = 0.5
 @dataclass(frozen=True)
 class PoolConfig:
     devices: str = "auto"
+    backend: Literal["auto", "triton", "torch"] = "auto"
     workers: int | None = None
     ray: str | None = None
     split_vectors: int | None = None
@@ -47,6 +48,17 @@ class Setup:
         """Maths libraries size their thread pools as they load, so this comes before imports."""
         names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
         return dict.fromkeys(names, str(self.threads))
+
+
+@dataclass(frozen=True)
+class Ready:
+    """What a worker answers to its `Setup`."""
+
+    backend: str
+    # Why a GPU does not get the Triton backend.
+    reason: str | None = None
+    # Its UUID: local workers may share a GPU, and on Ray each calls its own cuda:0.
+    gpu: str | None = None
 
 
 # Made and opened by workers. The front only passes it on, so it may hold what needs torch.

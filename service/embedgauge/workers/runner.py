@@ -98,7 +98,7 @@ class Runner:
             self._send(Failed(DeviceError(f"{type(error).__name__}: {error}"), broken=True))
             return
         threading.Thread(target=self._serve_guests, args=[tasks], daemon=True).start()
-        self._send(Done(None))
+        self._send(Done(tasks.ready))
         while True:
             self._send(self._attempt(tasks, self._receive(), guest=False))
 

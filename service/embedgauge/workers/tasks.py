@@ -11,18 +11,20 @@ from typing import cast
 import torch
 
 from embedgauge.encoders.repository import ModelRepository
+from embedgauge.engine.backends import backend_for
 from embedgauge.engine.compute import Compute, T, Work
 from embedgauge.errors import DeviceError, EmbedgaugeError, TooLargeError
 from embedgauge.jobs.context import BaselineCache, JobContext
 from embedgauge.jobs.job import Job, Outcome, Upload
 from embedgauge.jobs.operations import run_job
 from embedgauge.report.sketch import sketches_of, to_record
-from embedgauge.scores.selfcheck import self_check
+from embedgauge.scores.selfcheck import choose_backend, self_check
 from embedgauge.workers.frames import from_frames, to_frames
 from embedgauge.workers.protocol import (
     FindBaseline,
     NextShare,
     ReadSpool,
+    Ready,
     RunShare,
     Setup,
     Split,
@@ -42,9 +44,13 @@ class Tasks:
         self._front = front
         self._device = torch.device(setup.device)
         torch.set_num_threads(setup.threads)
+        gpu = None
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # or torch also opens a context on the first GPU
+            gpu = str(torch.cuda.get_device_properties(self._device).uuid)
+        reason = choose_backend(setup.device, config.backend)
         self_check(setup.device)
+        self.ready = Ready(backend_for(self._device).name, reason, gpu)
         self._split_vectors = config.split_vectors or _SPLIT_VECTORS[self._device.type]
         self._sees_the_spool = config.ray is None
         self._context = JobContext(
@@ -112,7 +118,14 @@ class Tasks:
         return True
 
     def gpu_memory(self) -> int | None:
-        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
+        """The driver's count, since torch's own leaves out what onnxruntime holds."""
+        if self._device.type != "cuda":
+            return None
+        try:
+            free, total = torch.cuda.mem_get_info(self._device)
+        except RuntimeError:
+            return None  # A poisoned context, which the job in hand will report.
+        return total - free
 
 
 def _record(job: Job, outcome: Outcome) -> bytes | None:

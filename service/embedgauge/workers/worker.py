@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from embedgauge.workers.protocol import (
     HEARTBEAT_SECONDS,
@@ -18,6 +18,7 @@ from embedgauge.workers.protocol import (
     LinkError,
     Pause,
     Question,
+    Ready,
     Setup,
     Stop,
     Task,
@@ -191,10 +192,14 @@ class WorkerStatus:
     ready: bool
     busy: bool
     gpu_memory_bytes: int | None = None
+    gpu: str | None = None
+    backend: str | None = None
 
 
 class Slot:
     """Keeps one place in the pool filled."""
+
+    _ready: Ready
 
     def __init__(
         self,
@@ -217,7 +222,8 @@ class Slot:
 
     def status(self) -> WorkerStatus:
         if worker := self.worker:
-            return WorkerStatus(self._setup.device, True, worker.busy, worker.gpu_memory)
+            device, gpu, backend = self._setup.device, self._ready.gpu, self._ready.backend
+            return WorkerStatus(device, True, worker.busy, worker.gpu_memory, gpu, backend)
         return WorkerStatus(self._setup.device, ready=False, busy=False)
 
     async def _keep_filled(self) -> None:
@@ -239,8 +245,10 @@ class Slot:
     async def _live_one_life(self) -> str | None:
         link = await self._transport.launch(self._setup)
         try:
-            await self._warm_up(link)
-            log.info("A worker is ready on %s", self._setup.device)
+            ready = self._ready = await self._warm_up(link)
+            log.info("A worker is ready on %s, with %s", self._setup.device, ready.backend)
+            if ready.reason:
+                log.warning("No fused kernel on %s: %s", self._setup.device, ready.reason)
             self._worker, self.trouble = Worker(link), None
             self._on_change()
             await self._worker.watch(self._setup.config.worker_timeout)
@@ -250,7 +258,7 @@ class Slot:
             link.kill()
             await link.close()
 
-    async def _warm_up(self, link: Link) -> None:
+    async def _warm_up(self, link: Link) -> Ready:
         try:
             async with asyncio.timeout(_START_SECONDS):
                 reply = await link.exchange(self._setup)
@@ -258,3 +266,5 @@ class Slot:
             raise LinkError(f"it was not ready after {_START_SECONDS} s") from None
         if isinstance(reply, Failed):
             raise LinkError(reply.error.detail)
+        assert isinstance(reply, Done)
+        return cast(Ready, reply.value)

@@ -5,11 +5,18 @@ import torch
 from embedgauge.engine.backends.llvm import LlvmBackend
 from embedgauge.engine.backends.portable import Backend
 
-__all__ = ["BACKENDS", "Backend", "LlvmBackend", "backend_for"]
+__all__ = ["BACKENDS", "Backend", "LlvmBackend", "backend_for", "use_backend"]
 
 # The first that runs on a device is chosen.
 BACKENDS: tuple[Backend, ...] = (LlvmBackend(), Backend())
+# Triton is not among them: it serves only on a device where it has passed its trial.
+_IN_USE: dict[torch.device, Backend] = {}
 
 
 def backend_for(device: torch.device) -> Backend:
-    return next(backend for backend in BACKENDS if backend.runs_on(device))
+    return _IN_USE.get(device) or next(each for each in BACKENDS if each.runs_on(device))
+
+
+def use_backend(device: torch.device, backend: Backend) -> None:
+    """From now on, in the whole process."""
+    _IN_USE[device] = backend

@@ -1,0 +1,109 @@
+"""The Triton backend: under Triton's interpreter, and compiled for GPUs that need not be here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from embedgauge.engine import backends, precision
+from embedgauge.engine.compute import Compute
+from embedgauge.engine.tiles import TileShape
+from embedgauge.errors import DeviceError
+from embedgauge.scores import selfcheck
+from embedgauge.scores.measure import measure
+from embedgauge.scores.measurement import Request
+from embedgauge.scores.table import LABELLED_PANEL, Params
+from tests.scores.test_accuracy import KINDS, TRIANGLE, check, draw_batch, draw_params, roughen
+
+triton = pytest.importorskip("embedgauge.engine.backends.triton", reason="Triton is not installed")
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda:0"
+
+
+@pytest.fixture(autouse=True)
+def fused_tiles(monkeypatch):
+    """Takes even a small batch through the kernel, on one thread as the interpreter needs."""
+    tiles, fuse, threads = [], triton.TritonBackend.fuse, torch.get_num_threads()
+
+    def counted(*arguments):
+        kernel = fuse(*arguments)
+        return lambda *tile: (tiles.append(tile[2:4]), kernel(*tile))
+
+    monkeypatch.setattr(triton.TritonBackend, "fuse", counted)
+    monkeypatch.setattr(backends, "_IN_USE", {torch.device(DEVICE): triton.TritonBackend()})
+    monkeypatch.setattr(precision, "SMALL_BATCH", 0)
+    monkeypatch.setattr(selfcheck, "_HARD_ROWS", 140)
+    monkeypatch.setattr(selfcheck, "_TIMED_SHAPE", (200, 32))
+    torch.set_num_threads(1)
+    yield tiles
+    torch.set_num_threads(threads)
+
+
+def in_use():
+    return backends.backend_for(torch.device(DEVICE)).name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_batch_keeps_the_accuracy_promise(kind):
+    random = np.random.default_rng([2, *kind.encode()])
+    batch = draw_batch(random, kind, random.integers(20, 70), random.choice([1, 2]), 40, 5)
+    batch, params = roughen(random, batch), draw_params(random)
+    check(batch, params, measure(batch, Request(TRIANGLE, params), Compute(DEVICE)))
+
+
+@pytest.mark.parametrize("anchors", [None, 150])
+def test_the_default_panel_across_the_edges_of_blocks_and_tiles(anchors, fused_tiles, monkeypatch):
+    monkeypatch.setattr(TileShape, "for_device", lambda *_, **__: TileShape(140, 270))
+    batch = draw_batch(np.random.default_rng(0), "unit", 430, 1, 77, 9)
+    found = measure(batch, Request(LABELLED_PANEL, anchors=anchors), Compute(DEVICE))
+    check(batch, Params(), found, anchors)
+    assert len(fused_tiles) > 3
+
+
+def test_it_passes_its_trial_and_is_then_used():
+    backends.use_backend(torch.device(DEVICE), backends.Backend())
+    assert selfcheck.choose_backend(DEVICE, "triton") is None
+    assert in_use() == "triton"
+
+
+def test_a_kernel_that_is_slightly_wrong_is_refused(monkeypatch):
+    fuse = triton.TritonBackend.fuse
+
+    def as_in_tf32(*arguments):
+        kernel = fuse(*arguments)
+        return lambda ours, theirs, *rest: kernel(ours.half().float(), theirs, *rest)
+
+    monkeypatch.setattr(triton.TritonBackend, "fuse", as_in_tf32)
+    with pytest.raises(DeviceError, match=r"error on near-copies is .* times what is allowed"):
+        selfcheck.choose_backend(DEVICE, "triton")
+    assert in_use() == "torch"
+
+
+@pytest.mark.parametrize(("seconds", "used"), [(1, "triton"), (3, "torch")])
+def test_auto_takes_it_only_where_it_is_the_faster(seconds, used, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_TRIED_ON", torch.device(DEVICE).type)
+    monkeypatch.setattr(selfcheck, "_hard_batches", list)
+    monkeypatch.setattr(selfcheck.timeit, "repeat", lambda *_, **__: [times[in_use()]])
+    times = {"triton": seconds, "torch": 2}
+    reason = selfcheck.choose_backend(DEVICE, "auto")
+    assert (in_use(), "slower" in str(reason)) == (used, used == "torch")
+
+
+def test_it_compiles_once_for_each_gpu_and_multiplies_on_tensor_cores(tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_kernels.py")
+    compiled = json.loads(subprocess.check_output([sys.executable, script, "80", "90"], env=env))
+    # sm_86 and sm_89 take sm_80's layout, in the least shared memory.
+    for gpu, shared_bytes in {"80": 99 << 10, "90": 227 << 10}.items():
+        assert {name: len(variants) for name, variants in compiled[gpu].items()} == dict.fromkeys(
+            ["split", "reduce", "join"], 1
+        )
+        (kernel,) = compiled[gpu]["reduce"]
+        assert kernel["products"]
+        assert all("f32.f16.f16" in product for product in kernel["products"])
+        assert kernel["shared_bytes"] <= shared_bytes
+        assert kernel["spilled_bytes"] <= 256
