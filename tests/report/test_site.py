@@ -72,14 +72,14 @@ def root(server):
 @pytest.fixture
 def stranger(browser, root):
     """A browser that must see no fault of a script or the policy, and never leave the prefix."""
-    page, faults = browser.new_page(base_url=root), []
+    page, faults = browser.new_context(base_url=root).new_page(), []
     page.set_default_timeout(1000 * PATIENCE)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
     page.on("request", lambda sent: sent.url.startswith((root, "data:")) or faults.append(sent.url))
     page.on("dialog", lambda dialog: dialog.accept())
     yield page
-    page.close()
+    page.context.close()
     assert faults == []
 
 

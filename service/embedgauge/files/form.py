@@ -70,7 +70,7 @@ def _read(
         raise InvalidInputError("give the vectors as 'file', or a search's 'queries' and 'corpus'")
     current = read_vector_file(path, replace(layout, paired=bool(candidate)), limits)
     if candidate is None:
-        return {"vectors": current.take()}, current.notes
+        return {"embeddings": current.take()}, current.notes
     other = read_vector_file(
         candidate, replace(layout, paired=True, labels=None, lenient=True), limits
     )
@@ -78,7 +78,7 @@ def _read(
     notes = [
         f"{at}: {note}" for at, file in ((path, current), (candidate, other)) for note in file.notes
     ]
-    return {"current": current.take(), "candidate": other.take()}, notes
+    return {"embeddings": current.take(), "candidate": other.take()}, notes
 
 
 class _Form:

@@ -120,7 +120,9 @@ def key_alike(
         has_keys = any(
             file.identities.keys or file.identities.unread for file in (current, candidate)
         )
-        notes = ["no column matches in both files, so rows are matched by position"]
+        has_none = current.identities.keys and not candidate.identities.keys
+        cause = "it has no ids" if has_none else "no column matches in both files"
+        notes = [f"{cause}, so rows are matched by position"]
         return current, replace(candidate, notes=candidate.notes + notes * has_keys)
 
     def keyed(file: VectorFile, column: Column, side: str) -> VectorFile:

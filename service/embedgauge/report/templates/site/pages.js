@@ -73,7 +73,7 @@ async function runJob(form) {
     form.querySelector("output").textContent = words;
     form.querySelector("progress").value = share;
   };
-  let run = await send("POST", `${form.dataset.job}?${query}`, {
+  let run = await send("POST", `${form.getAttribute("data-job")}?${query}`, {
     body, headers: { Prefer: "respond-async" }, onProgress: share => show("Uploading", share),
   });
   // A fault in a file shows at once, while the form still holds what was chosen.
@@ -96,7 +96,8 @@ async function signIn(form) {
 
 document.addEventListener("submit", async event => {
   const form = event.target;
-  const submit = "job" in form.dataset ? runJob : "signIn" in form.dataset ? signIn : null;
+  // Not form.dataset, which a field of that name hides.
+  const submit = form.matches("[data-job]") ? runJob : form.matches("[data-sign-in]") ? signIn : null;
   if (!submit) return;
   event.preventDefault();
   if (form.ariaBusy === "true") return;
