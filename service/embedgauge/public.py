@@ -24,6 +24,7 @@ from embedgauge.wire.models import BrokenModel, ModelInfo, ModelList, Provenance
 from embedgauge.wire.probes import ProbeInfo, ProbeList, ProbeRun
 from embedgauge.wire.reply import BatchShape, Notice, Problem
 from embedgauge.wire.result import ScoreResult, ScoreValue
+from embedgauge.wire.runs import Run, RunInfo, RunList
 from embedgauge.wire.service import (
     Accepted,
     BaselineList,
@@ -70,6 +71,9 @@ __all__ = [
     "QueryReport",
     "RankedDocument",
     "Recorder",
+    "Run",
+    "RunInfo",
+    "RunList",
     "ScoreChange",
     "ScoreResult",
     "ScoreValue",

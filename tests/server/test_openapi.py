@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from embedgauge.errors import kinds_by_code
+from embedgauge.wire.fields import FORM_TYPE, JSON_TYPE, PARQUET_TYPE
+from embedgauge.wire.npz import NPZ_TYPE
 from tests.support.server import serve
 
 FILE = Path(__file__).parents[2] / "openapi" / "openapi.json"
@@ -33,7 +35,7 @@ def test_the_examples_work_as_docs_sends_them(server):
         operation = DOCUMENT["paths"][path][method]
         assert not any("default" in parameter["schema"] for parameter in operation["parameters"])
         content = operation["requestBody"]["content"]
-        assert content.keys() == {"application/json", "application/x-npz"}
+        assert content.keys() == {JSON_TYPE, NPZ_TYPE, PARQUET_TYPE, FORM_TYPE}
         for example in content["application/json"]["examples"].values():
             reply = server.http.request(method, path, json=example["value"])
             assert reply.is_success, reply.text

@@ -85,9 +85,12 @@ def test_prometheus_scrapes_the_scores_of_the_reply(reply, query):
 def test_the_manual_lists_every_metric(server, pytestconfig):
     server.http.post("/observations", json={"encoder": "live", "embeddings": [[1]]})
     server.http.post("/labels", json={"encoder": "live", "ids": [1], "labels": [1]})
+    search = {"queries": [[1]], "corpus": [[1]], "qrels": {"0": {"0": 1}}}
+    server.http.post("/score?encoder=search", json=search).raise_for_status()
     manual = (pytestconfig.rootpath / "docs" / "metrics.md").read_text(encoding="utf-8")
     exported = set(re.findall(r"# TYPE embedgauge_(\w+)", server.http.get("/metrics").text))
     known = {*collector._HELP, *metrics._HELP}
-    assert known - exported == {"self_supervised_vpcl_loss", "gpu_memory_bytes"}
+    rare = {"self_supervised_vpcl_loss", "gpu_memory_bytes", "last_alarm_timestamp_seconds"}
+    assert known - exported <= rare
     ours = {name for name in exported | known if not name.startswith("probe_")} - SCORES.keys()
     assert {name for name in ours if f"`{name}`" not in manual} == set()

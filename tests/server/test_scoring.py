@@ -29,6 +29,7 @@ def test_reference_losses(server, case, headers, encode):
 def test_the_reply(server):
     reply = server.http.post("/score?encoder=org/é&version=v3", json=SMALL | {"k": 2}).json()
     assert reply.pop("seconds") > 0
+    assert server.http.get(f"/runs/{reply.pop('run_id')}").json()["version"] == "v3"
     assert reply.pop("scores")["precision_at_1"]["value"] == 1
     assert reply == {
         "encoder": "org/é",

@@ -21,7 +21,13 @@ from embedgauge.engine.reductions import (
 )
 from embedgauge.engine.space import Closeness, Logits, Space
 from embedgauge.engine.threads import over_rows
-from embedgauge.scores.measurement import WEIGHTED_BY_CLASS_SIZE, Definition, Estimate
+from embedgauge.scores.measurement import (
+    MANY_NEIGHBOURS,
+    ONE_NEIGHBOUR,
+    WEIGHTED_BY_CLASS_SIZE,
+    Definition,
+    Estimate,
+)
 from embedgauge.scores.table import Params
 
 _NATS_PER_BIT = math.log(2)
@@ -118,7 +124,9 @@ def _triplet(space: Space, params: Params, *, with_positives: bool) -> Definitio
         return Terms(total / counts, bound / counts, counts, shared)
 
     positives = (*farthest, *_FARTHEST_BY_HALF) if with_positives else ()
-    return Definition((nearest, *positives), terms)
+    # Most of what the farthest positives share is in the outliers' own variance.
+    dependence = ONE_NEIGHBOUR if with_positives and most == 1 else MANY_NEIGHBOURS
+    return Definition((nearest, *positives), terms, dependence=dependence)
 
 
 def _outlier_variance(

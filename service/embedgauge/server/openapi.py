@@ -77,7 +77,8 @@ Tells you whether a deployed encoder got worse.
 An option may be a JSON key or a query parameter; where it is both, they must agree. A body may be
 sent with `Content-Encoding: gzip`. Every reply carries an `X-Request-ID`, the request's own if it
 had one. Every error is an RFC 9457 problem with a stable `code`; an unknown path gives `not_found`
-and an unknown method `method_not_allowed`.
+and an unknown method `method_not_allowed`. A browser's form from another site gives `cross_site`. A
+long job may also end as `cancelled` or `job_lost`.
 """
 
 # Bodies that work in /docs. No batch holds an option, which a field there could contradict.
@@ -110,7 +111,7 @@ _SEARCH = {
 }
 
 EXAMPLES: dict[str, dict[str, Any]] = {
-    "score": _SCORE | {"The example baseline's rows, for a verdict": _LARGER, "A search": _SEARCH},
+    "score": _SCORE | {"A search": _SEARCH, "The example baseline's rows, for a verdict": _LARGER},
     "observe": {"One row": {"encoder": "example", "embeddings": _VECTORS[:1], "ids": ["t-17"]}},
     "label": {"Its label": {"encoder": "example", "ids": ["t-17"], "labels": _LABELS[:1]}},
     "baseline": {"Four classes": _LARGER},
@@ -234,6 +235,12 @@ def describe(app: FastAPI) -> Schema:
         description=_DESCRIPTION,
         routes=app.routes,
     )
+    # FastAPI promises its own 422 wherever a path has a parameter, though any text fits ours.
+    for operation in (each for path in document["paths"].values() for each in path.values()):
+        if JSON_TYPE in operation["responses"].get("422", {}).get("content", ()):
+            del operation["responses"]["422"]
+    for name in ("HTTPValidationError", "ValidationError"):
+        document["components"]["schemas"].pop(name, None)
     document["components"]["schemas"] |= {
         **{title: _body(name) for name, title in _BODIES.items()},
         "Problem": Problem.model_json_schema(mode="serialization"),

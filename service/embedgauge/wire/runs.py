@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 from pydantic.types import AwareDatetime
 
 from embedgauge.wire.comparison import Comparison
@@ -57,7 +57,7 @@ class RunList(Reply):
     next: str | None = Field(description="The cursor of the next page; null on the last")
 
 
-class RunPoint(Reply):
+class RunPoint(BaseModel):
     """One scored batch in a series' history."""
 
     id: str
