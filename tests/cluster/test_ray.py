@@ -108,7 +108,7 @@ def test_the_front_has_no_torch_and_logs_only_its_own_lines(rig):
     assert not any("libtorch" in each.path for each in front.memory_maps())
     lines = [json.loads(line) for line in rig.server.log.splitlines()]
     first = next(line for line in lines if line["message"] == "Listening")
-    assert first.keys() == {"time", "level", "message", "url", "state"}
+    assert first.keys() == {"time", "level", "message", "url", "state", "baselines"}
 
 
 def test_a_large_batch_is_split_across_the_nodes(rig):
