@@ -167,6 +167,18 @@ def test_a_move_shows_without_labels(labelled_baseline):
         assert outcome(verdict(payload, moved)) == ("inconclusive", True)
 
 
+def test_a_rotation_shows_without_labels_though_the_lengths_are_uneven():
+    def uneven(labels, seed):
+        scales = np.random.default_rng(seed).lognormal(0, 0.5, (len(labels), 1))
+        return scales * encode(labels, seed, noise=0.6)
+
+    payload, healthy = build(uneven(KEPT, 0))[1], uneven(LABELS, 1)
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(24, 24))).Q
+    assert verdict(payload, healthy @ rotation).moved
+    shortest = np.argsort(np.linalg.norm(healthy, axis=1))[: len(healthy) // 5]
+    assert not any(verdict(payload, same).moved for same in (healthy, healthy[shortest]))
+
+
 def test_shuffled_labels_are_a_fault_and_no_move(payload):
     labels = np.random.default_rng(0).permutation(LABELS)
     assert outcome(verdict(payload, HEALTHY, labels)) == ("degraded", False)

@@ -104,10 +104,15 @@ def _has_strayed(case: Case, tail: float) -> bool:
     """
     extent, located = case.baseline.extent, case.located
     probes = shuffled(len(located.rows))[:_BATCH_PROBES]
-    reach = max(extent.reach, extent.gap * (1 if case.unknown.any() else 0.5))
+    least = extent.gap * (1 if case.unknown.any() else 0.5)
+    reach = max(extent.reach, least)
     sizes = lengths(case.vectors(located.rows[probes]).reshape(len(probes), -1))
+    # Where lengths are uneven the long rows set the reach, so it is also taken as a share of them.
+    share = max(
+        case.baseline.prepared(_reach_per_length, case.device), least / (extent.length or 1)
+    )
     strays = (
-        (located.distances[probes, 0] * case.landmarks.spread > reach)
+        (located.distances[probes, 0] * case.landmarks.spread > np.minimum(reach, share * sizes))
         | (sizes > extent.longest * _SMALLEST_RESCALE)
         | (sizes < extent.shortest / _SMALLEST_RESCALE)
     )
@@ -117,6 +122,13 @@ def _has_strayed(case: Case, tail: float) -> bool:
         for more in range(count, size + 1)
     )
     return count > 0.75 * size and chance < tail
+
+
+def _reach_per_length(baseline: Baseline, device: torch.device) -> float:
+    landmarks = baseline.prepared(Landmarks.of, device)
+    sizes = lengths(baseline.sample.points[landmarks.own.rows])
+    shares = landmarks.own.distances[:, 0] * landmarks.spread / np.maximum(sizes, 1e-100)
+    return float(np.quantile(shares, 0.99))
 
 
 @dataclass(frozen=True, eq=False)
