@@ -1,5 +1,6 @@
 """Probes in a real server, against a loopback endpoint that serves the real MiniLM."""
 
+import json
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+import embedgauge
 from embedgauge.encoders.repository import ModelRepository
 from tests.support.endpoint import Canned, fake_endpoint
 from tests.support.models import MODELS, SENTENCES, WINE_SET, read_rows, text_model, toml
@@ -253,3 +255,32 @@ def test_a_changed_set_is_noticed_and_not_compared(server, folder):
     verdict_with(edited)
     reset(server, "wine")
     assert (verdict_with(edited)["status"], changed()) == ("ok", 0)
+
+
+def test_a_search_probe_sends_its_prefixes_and_catches_documents_on_the_wrong_ids(tmp_path):
+    random = np.random.default_rng(0)
+    documents = random.normal(size=(120, 16))
+    known = {f"passage: d{n}": vector for n, vector in enumerate(documents)}
+    known |= {f"query: q{n}": documents[n] + random.normal(0, 0.8, 16) for n in range(80)}
+    shifted = known | {f"passage: d{n}": documents[n - 1] for n in range(0, 120, 2)}
+    (tmp_path / "faq/qrels").mkdir(parents=True)
+    for name, letter, count in (("corpus", "d", 120), ("queries", "q", 80)):
+        lines = (json.dumps({"_id": f"{letter}{n}", "text": f"{letter}{n}"}) for n in range(count))
+        (tmp_path / f"faq/{name}.jsonl").write_text("\n".join(lines))
+    judgements = "".join(f"q{n}\td{n}\t1\n" for n in range(80))
+    (tmp_path / "faq/qrels/test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{judgements}")
+    queries = [known[f"query: q{n}"] for n in range(80)]
+    qrels = {n: {n: 1} for n in range(80)}
+    expected = embedgauge.score(queries=queries, corpus=documents, qrels=qrels).scores["ndcg@10"]
+
+    with fake_endpoint(lambda texts: np.array([known[text] for text in texts])) as remote:
+        table = {"set": "faq", "api": "tei", "url": remote.url("tei")}
+        prefixes = {"query_prefix": "query: ", "document_prefix": "passage: "}
+        probes = write_probes(tmp_path, faq=table | prefixes)
+        with serve(tmp_path, "--probes", probes) as server:
+            assert fresh_run(server, "faq")["result"]["verdict"]["status"] == "ok"
+            found = server.metric("embedgauge_search_score", score="ndcg@10")
+            assert found == pytest.approx(expected.value)
+        remote.encode = lambda texts: np.array([shifted[text] for text in texts])
+        with serve(tmp_path, "--probes", probes) as server:
+            assert fresh_run(server, "faq")["result"]["verdict"]["status"] == "degraded"
