@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 import embedgauge
 from benchmarks.timing import Table, ratio
-from embedgauge.engine.search_kernel import HAS_VNNI, screen_bits
+from embedgauge.engine.backends.jit import CPU
+from embedgauge.engine.search_kernel import screen_bits
 
 QUERIES, DOCUMENTS, DIMENSIONS = 2_048, 65_536, 384
 Vectors = NDArray[np.float32]
@@ -93,14 +94,14 @@ def main() -> int:
     file = parser.parse_args().file
     table = Table(
         f"{QUERIES:,} queries, {DOCUMENTS:,} documents, {DIMENSIONS} dimensions; "
-        f"{screen_bits(DIMENSIONS)}-bit screen, {'with' if HAS_VNNI else 'no'} VNNI"
+        f"{screen_bits(DIMENSIONS)}-bit screen, {'with' if CPU.has_vnni else 'no'} VNNI"
     )
     plain = search(unit(noise(DOCUMENTS)))
     kinds = {"random": plain, "anisotropic": search(anisotropic())}
     kinds |= {file.name: search(blended(file))} if file else {}
     for name, fields in kinds.items():
         figure = against_faiss(fields)
-        table.add(f"panel / faiss top-100: {name}", figure, at_most=0.4 if HAS_VNNI else 0.9)
+        table.add(f"panel / faiss top-100: {name}", figure, at_most=0.4 if CPU.has_vnni else 0.9)
 
     corpus, rows = plain["corpus"], np.arange(DOCUMENTS)
     near = corpus[0] + np.float32(1e-6) * corpus

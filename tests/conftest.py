@@ -8,6 +8,17 @@ if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture
+def other_width(monkeypatch):
+    """Lays the compiled kernels out for registers of the width that this CPU does not have."""
+    from embedgauge.engine.backends import jit
+
+    class OtherWidth(jit.Cpu):
+        vector_bits, has_vnni = 768 - jit.CPU.vector_bits, False
+
+    monkeypatch.setattr(jit, "CPU", OtherWidth(jit.CPU.name, jit.CPU.features))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI only GPU tests may skip: a missing program there is a failure."""

@@ -133,6 +133,14 @@ def test_random_batches_across_tile_edges(kind, device, shrink):
         )
 
 
+@pytest.mark.usefixtures("other_width")
+@pytest.mark.parametrize("names", [ALL, TRIANGLE], ids=["whole rows", "triangle"])
+def test_the_kernels_of_a_cpu_with_other_registers(names):
+    check(
+        large_batch("unit"), Params(), measure(large_batch("unit"), Request(names), Compute("cpu"))
+    )
+
+
 def roughen(random, batch):
     """The same rows, perhaps with labels missing, and perhaps in groups that may span classes."""
     labels, rows = batch.labels.per_row(), batch.rows

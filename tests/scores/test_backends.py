@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from embedgauge.engine.backends import backend_for
-from embedgauge.engine.backends.product import ROOM_BYTES, compile_product
 
 WIDTHS = [1, 7, 8, 15, 16, 17, 100]
 
@@ -74,10 +73,14 @@ def test_the_largest_are_kept_across_tiles(backend, device, dtype, count, axis):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("vector_bits", [256, 512])
-def test_the_compiled_product_is_right_at_every_edge_and_writes_nothing_else(dtype, vector_bits):
+@pytest.mark.parametrize("width", ["own", "other"])
+def test_the_compiled_product_is_right_at_every_edge_and_writes_nothing_else(dtype, width, request):
+    from embedgauge.engine.backends.product import ROOM_BYTES, compile_product
+
+    if width == "other":
+        request.getfixturevalue("other_width")
     """LLVM splits vectors that this CPU lacks, so both register layouts are tried anywhere."""
-    random, multiply = np.random.default_rng(0), compile_product(8 * dtype().itemsize, vector_bits)
+    random, multiply = np.random.default_rng(0), compile_product(8 * dtype().itemsize)
     for height, width, depth in [(1, 1, 1), (7, 19, 385), (50, 300, 9), (157, 157, 800)]:
         left = random.integers(-9, 9, (height, depth)).astype(dtype)
         right = left if height == width else random.integers(-9, 9, (width, depth)).astype(dtype)

@@ -10,11 +10,17 @@ NEEDS_CUDA = [
 ]
 
 
-@pytest.fixture(params=["int16", "int8", "torch", pytest.param("cuda", marks=NEEDS_CUDA)])
+@pytest.fixture(
+    params=["int16", "int8", "int8, other width", "torch", pytest.param("cuda", marks=NEEDS_CUDA)]
+)
 def device(request, monkeypatch):
     """Both compiled screens, whichever this CPU would choose; a GPU's path on the CPU; a GPU."""
     if request.param.startswith("int"):
-        monkeypatch.setattr(search_kernel, "screen_bits", lambda _: int(request.param[3:]))
+        monkeypatch.setattr(
+            search_kernel, "screen_bits", lambda _: 16 if "16" in request.param else 8
+        )
+    if "other" in request.param:
+        request.getfixturevalue("other_width")
     if request.param == "torch":
         monkeypatch.setattr(backends, "BACKENDS", (backends.Backend(),))
     return "cuda:0" if request.param == "cuda" else "cpu"

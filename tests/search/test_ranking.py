@@ -9,6 +9,8 @@ import torch
 
 from embedgauge.batch.search import NONE, StreamedCorpus, make_search_batch
 from embedgauge.engine import search, search_kernel
+from embedgauge.engine.backends import jit
+from embedgauge.engine.backends.jit import Cpu
 from embedgauge.engine.compute import Compute
 from embedgauge.scores.measurement import Request
 from embedgauge.scores.search import measure_search
@@ -170,10 +172,14 @@ def test_a_streamed_corpus_gives_the_same_lists(device):
 
 
 @pytest.mark.skipif(not llvm.get_process_triple().startswith("x86_64"), reason="VNNI is x86's")
-def test_the_vnni_kernel_compiles_to_that_instruction_on_any_x86():
-    code = search_kernel._SearchKernel("cosine", 8, grouped=False, vnni=True)
+@pytest.mark.parametrize(
+    "cpu", [Cpu("znver4", "+avx512f,+avx512vnni"), Cpu("alderlake", "+avxvnni")], ids=str
+)
+def test_the_vnni_kernel_compiles_to_that_instruction_on_any_x86(cpu, monkeypatch):
+    monkeypatch.setattr(jit, "CPU", cpu)
+    code = search_kernel._SearchKernel("cosine", 8, grouped=False)
     code.ret_void()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine("sapphirerapids")
+    machine = llvm.Target.from_default_triple().create_target_machine(cpu.name)
     assert machine.emit_assembly(llvm.parse_assembly(str(code.module))).count("vpdpbusd") >= 12

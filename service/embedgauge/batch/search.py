@@ -1,5 +1,6 @@
 """A checked search batch: queries, a corpus, and which documents answer which query."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ _Integers = NDArray[np.int64]
 
 # In place of a row, a topic or a group.
 NONE = -1
+_POSITION = re.compile("0|[1-9][0-9]{0,17}")
 _HIGHEST_GRADE = 1_000_000
 # What indexes put in a list of results that they cannot fill.
 _PADDING = {"-1", ""}
@@ -291,9 +293,8 @@ class _Ids:
         """The row of each of these ids that is here. A long corpus gets no index of its own."""
         wanted = set(texts)
         if self.ids is None:
-            numbers = (text for text in wanted if text.isascii() and text.isdecimal())
-            rows = (int(text) for text in numbers if len(text) < 19 and str(int(text)) == text)
-            return {str(row): row for row in rows if row < self.rows}
+            numbers = filter(_POSITION.fullmatch, wanted)
+            return {text: row for text in numbers if (row := int(text)) < self.rows}
         if len(set(self.ids)) < self.rows:
             repeated, count = Counter(self.ids).most_common(1)[0]
             raise InvalidInputError(
@@ -315,6 +316,8 @@ class _Ids:
 
 
 def _id_text(name: str, value: Any) -> str:
+    if type(value) is int or (type(value) is str and value.isascii()):
+        return str(value)
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)

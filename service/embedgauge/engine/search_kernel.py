@@ -7,18 +7,18 @@ instruction saturates, and what is done to avoid that costs what it gains.
 
 import math
 import threading
-from collections.abc import Callable
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 from llvmlite import ir
 from torch import Tensor
 
 from embedgauge.batch.search import NONE
-from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
+from embedgauge.engine.backends import jit
+from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, Combine, Program, compiled_once
 from embedgauge.engine.devices import address, upload
 from embedgauge.engine.search import (
     GRADE_SHIFT,
@@ -34,27 +34,29 @@ from embedgauge.engine.search import (
 )
 from embedgauge.engine.threads import available_threads, run_threads
 
-_FEATURES = llvm.get_host_cpu_features()
-HAS_VNNI = bool(_FEATURES.get("avx512vnni" if VECTOR_BITS == 512 else "avxvnni"))
-
 _FLOAT, _DOUBLE, _WORD = REALS[32], REALS[64], ir.IntType(32)
-# A tile's sums fill 12 vector registers.
-_LANES = VECTOR_BITS // 32
-_TILE_QUERIES, _TILE_DOCUMENTS = 6, 2 * _LANES
-_TILE = {"query": _TILE_QUERIES, "document": _TILE_DOCUMENTS}
+# A tile's sums fill three quarters of the vector registers, by the registers' bits.
+_TILE_QUERIES, _TILE_DOCUMENTS = 6, {256: 16, 512: 64}
 _UNROLLED = 2
 _ROWS_AT_ONCE = 256
 _WAITING_AT_ONCE = 1 << 18
 _HALVINGS = 10
+# How many documents are on their way from memory while one gets its exact value.
+_FETCHED_AHEAD = 3
 _VALUES_WORTH_A_THREAD = 1 << 18
 # The product of two vectors this long fits in 32 bits, however their roundings fall.
 _LENGTH_IN_16_BITS = 32_000
 _POINTS = "queries", "query_squares", "documents", "document_squares"
+_WAITING, _DUE = ("lowers", "uppers", "rows"), ("due_rows", "due_values")
 
 
 def screen_bits(dimensions: int) -> int:
     """With more dimensions the values lie closer together, and 8 bits leave too many in doubt."""
-    return 8 if HAS_VNNI and dimensions <= 768 else 16
+    return 8 if jit.CPU.has_vnni and dimensions <= 768 else 16
+
+
+def _tile(side: str) -> int:
+    return _TILE_QUERIES if side == "query" else _TILE_DOCUMENTS[jit.CPU.vector_bits]
 
 
 class CompiledRanker(Ranker):
@@ -73,7 +75,7 @@ class CompiledRanker(Ranker):
         side: str,
     ) -> Rounded:
         """Its coordinates are panels, each of a tile's vectors with their words side by side."""
-        bits, width = screen_bits(len(centre)), _TILE[side]
+        bits, width = screen_bits(len(centre)), _tile(side)
         shape = (
             -(-len(rows) // width),
             _UNROLLED * -(-len(centre) * bits // (32 * _UNROLLED)),
@@ -115,7 +117,7 @@ class CompiledRanker(Ranker):
         progress: Callable[[float], None],
     ) -> None:
         batch, judged = self._batch, self._batch.judgements
-        bits, (order, edges) = screen_bits(batch.dimensions), runs
+        bits = screen_bits(batch.dimensions)
         arrays = dict(zip(_POINTS, (*self._queries, *documents), strict=True))
         arrays |= _padded("query", a) | _padded("document", b)
         arrays |= {"values": self._values, "entries": self._entries}
@@ -124,20 +126,27 @@ class CompiledRanker(Ranker):
             b.coordinates.view(torch.uint8).bitwise_xor_(128)
             signed = a.coordinates[..., None].view(torch.int8)
             arrays["excess"] = 128 * signed.sum(dim=(1, 3), dtype=torch.int32)
-        columns = {"order": order, "edges": edges, "topics": judged.topics, "starts": judged.starts}
-        columns |= {"judged": judged.documents, "grades": judged.grades}
+        copies = np.empty(len(piece.array), np.int32)
+        copies[runs.order[:-1]] = runs.order[1:]
+        copies[runs.order[runs.edges[1:] - 1]] = NONE
+        columns: dict[str, Any] = {
+            "firsts": runs.distinct,
+            "next_copies": copies,
+            "topics": judged.topics,
+        }
+        columns |= {"starts": judged.starts, "judged": judged.documents, "grades": judged.grades}
         if batch.query_groups is not None and batch.corpus_groups is not None:
             columns |= {"query_groups": batch.query_groups, "groups": batch.corpus_groups}
         arrays |= {name: upload(column, self._device) for name, column in columns.items()}
-        distinct, depth = len(edges) - 1, self._values.shape[1]
-        room = min((12 if bits == 8 else 3) * depth + 32, distinct) + _TILE_DOCUMENTS + 1
+        distinct, depth = len(runs.edges) - 1, self._values.shape[1]
+        room = min((12 if bits == 8 else 3) * depth + 32, distinct) + _tile("document") + 1
         _search_kernel(self._metric, bits, "groups" in arrays).run(
             arrays,
             batch.rows,
             *(batch.dimensions, a.coordinates.shape[1], distinct, piece.start, depth, room),
             cost=distinct // 64 + depth,
             most=min(_ROWS_AT_ONCE, _WAITING_AT_ONCE // room + 1),
-            scratch={"bars": 1, "counts": 1, "lowers": room, "uppers": room, "runs": room},
+            scratch={"bars": 1, "counts": 1} | dict.fromkeys(_WAITING + _DUE, room),
             progress=progress,
         )
 
@@ -146,7 +155,7 @@ def _padded(side: str, screen: Screen) -> dict[str, Tensor]:
     """One side's arrays by the kernel's names, each long enough for the last panel."""
     panels, *terms = screen._replace(shift=screen.shift + screen.slack)
     return {f"{side}_panels": panels} | {
-        f"{side}_{name}": torch.nn.functional.pad(term, (0, _TILE[side]))
+        f"{side}_{name}": torch.nn.functional.pad(term, (0, _tile(side)))
         for name, term in zip(Screen._fields[1:], terms, strict=True)
     }
 
@@ -158,6 +167,7 @@ class _Kernel(Program):
         super().__init__(pointers=1, integers=3 + integers)
         self._table, self.first, self.last, self.dimensions, *self.integers = self.function.args
         self._arrays: dict[str, Any] = {}
+        self.lanes = self.cpu.vector_bits // 32
         body = self.append_basic_block()
         self.branch(body)
         self.position_at_end(body)
@@ -216,23 +226,10 @@ class _Kernel(Program):
     def row(self, name: str, index: Any, width: Any, kind: Any) -> Any:
         return self.place(self.array(name), self.mul(index, width), kind)
 
-    def scalar(self, name: str, *values: Any) -> Any:
-        """`intrinsic`, for numbers."""
-        found = self.intrinsic(name, *(self.spread(value, 1) for value in values))
-        return self.bitcast(found, values[0].type)
-
-    def least(self, this: Any, that: Any) -> Any:
-        return self.select(self.icmp_signed("<", this, that), this, that)
-
-    def external(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        return self.call(function, arguments)
-
-    def prefetch(self, name: str, row: Any) -> None:
-        vector = self.row(name, row, self.dimensions, _FLOAT)
-        with self.loop(INDEX(0), self.dimensions, 16) as index:
-            place = self.place(vector, index, _FLOAT)
+    def prefetch(self, name: str, row: Any, width: Any, kind: Any = _FLOAT) -> None:
+        start = self.row(name, row, width, kind)
+        with self.loop(INDEX(0), width, 16) as index:
+            place = self.place(start, index, kind)
             self.external("llvm.prefetch.p0", ir.VoidType(), place, _WORD(0), _WORD(3), _WORD(1))
 
     def doubles(self, vector: Any, index: Any, lanes: int) -> Any:
@@ -244,21 +241,10 @@ class _Kernel(Program):
         step: Callable[[Any, int, list[Any]], list[Any]],
         initial: list[Any],
         finish: Callable[[list[Any]], list[Any]] = list,
-        joins: list[Callable[[Any, Any], Any]] | None = None,
+        joins: list[Combine] | None = None,
     ) -> list[Any]:
-        """Running totals, `step(index, lanes, totals)`, finished and then joined across lanes."""
-        found = []
-        for start, stop, lanes in self.strips(INDEX(0), self.dimensions, _LANES):
-            totals = [self.variable(self.spread(value, lanes)) for value in initial]
-            with self.loop(start, stop, lanes) as index:
-                new = step(index, lanes, [self.load(total) for total in totals])
-                for value, total in zip(new, totals, strict=True):
-                    self.store(value, total)
-            found.append(finish([self.load(total) for total in totals]))
-        return [
-            self.bitcast(join(*(self.across_lanes(join, part) for part in parts)), _DOUBLE)
-            for join, *parts in zip(joins or [self.fadd] * len(initial), *found, strict=True)
-        ]
+        span = INDEX(0), self.dimensions, self.lanes
+        return self.totals(span, step, initial, joins or [self.fadd] * len(initial), finish)
 
     def exact_sum(self, factors: Callable[[Any, int], tuple[Any, Any]], bound: Any = None) -> Any:
         """Of products. A total that starts large stays on one grid; what it drops adds up apart."""
@@ -318,7 +304,7 @@ class _Kernel(Program):
         return self.load(value)
 
 
-@cache
+@compiled_once
 def _pair_kernel(metric: Metric) -> _Kernel:
     code = _Kernel()
     with code.loop(code.first, code.last) as pair:
@@ -327,20 +313,17 @@ def _pair_kernel(metric: Metric) -> _Kernel:
     return code.done()
 
 
-@cache
+@compiled_once
 def _rounding_kernel(bits: int) -> _Kernel:
     """(words in a row, rows in a panel): what `Ranker._round` does, to integers."""
     code, zero = _Kernel(integers=2), _DOUBLE(0)
     (size, width), target = code.integers, code.array("words")
     code.write(target, code.sub(size, INDEX(_UNROLLED)), ir.VectorType(_WORD, _UNROLLED)(None))
 
-    def larger(these: Any, those: Any) -> Any:
-        return code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
-
     with code.loop(code.first, code.last) as row:
         vector = code.row("vectors", code.get("rows", row), code.dimensions, _FLOAT)
         following = code.least(code.add(row, INDEX(1)), code.sub(code.last, INDEX(1)))
-        code.prefetch("vectors", code.get("rows", following))
+        code.prefetch("vectors", code.get("rows", following), code.dimensions)
         scale, weight = (code.get(name, row, _DOUBLE) for name in ("scales", "weights"))
 
         def offsets(index: Any, lanes: int) -> tuple[Any, Any]:
@@ -353,7 +336,7 @@ def _rounding_kernel(bits: int) -> _Kernel:
             return [
                 code.intrinsic("fmuladd", offset, offset, totals[0]),
                 code.intrinsic("fmuladd", offset, centre, totals[1]),
-                larger(code.intrinsic("fabs", offset), totals[2]),
+                code.larger(code.intrinsic("fabs", offset), totals[2]),
             ]
 
         def convert(index: Any, lanes: int, totals: list[Any]) -> list[Any]:
@@ -364,7 +347,7 @@ def _rounding_kernel(bits: int) -> _Kernel:
             rest = code.fsub(steps, whole)
             return [code.intrinsic("fmuladd", rest, rest, totals[0])]
 
-        joins = [code.fadd, code.fadd, larger]
+        joins = [code.fadd, code.fadd, code.larger]
         square, along, peak = code.over_dimensions(survey, [zero] * 3, joins=joins)
         length = code.scalar("sqrt", square)
         span, most = (peak, 127) if bits == 8 else (length, _LENGTH_IN_16_BITS)
@@ -380,10 +363,10 @@ def _rounding_kernel(bits: int) -> _Kernel:
     return code.done()
 
 
-@cache
+@compiled_once
 def _search_kernel(metric: Metric, bits: int, grouped: bool) -> _Kernel:
     """(words in a row, distinct documents, the piece's first row, depth, room to wait)"""
-    return _SearchKernel(metric, bits, grouped, HAS_VNNI).done()
+    return _SearchKernel(metric, bits, grouped).done()
 
 
 class _SearchKernel(_Kernel):
@@ -393,64 +376,75 @@ class _SearchKernel(_Kernel):
     raise the bar, so most are gone before the end, when the rest get their exact values.
     """
 
-    def __init__(self, metric: Metric, bits: int, grouped: bool, vnni: bool) -> None:
+    def __init__(self, metric: Metric, bits: int, grouped: bool) -> None:
         super().__init__(integers=5)
-        self._metric, self._bits, self._grouped, self._vnni = metric, bits, grouped, vnni
+        self._metric, self._bits, self._grouped = metric, bits, grouped
         self._words, self._distinct, self._start, self._depth, self._room = self.integers
-        with self.goto_entry_block():
-            sums = self.alloca(_WORD, _TILE_QUERIES * _TILE_DOCUMENTS)
-            sums.type = POINTER
+        self._width = width = _tile("document")
+        sums, uppers, masks = (
+            self.array_on_stack(kind, _TILE_QUERIES * count)
+            for kind, count in ((_WORD, width), (_DOUBLE, width), (INDEX, 1))
+        )
         with self.loop(self.first, self.last) as query:
             self._put("counts", query, INDEX(0))
             self._put("bars", query, self._list_bar(query))
-        # One more tile must fit, and `_decide` reads one place past the last.
-        full = self.sub(self._room, INDEX(_TILE_DOCUMENTS + 1))
+        full = self.sub(self._room, INDEX(width + 1))
         crowded = self.sub(full, self.lshr(full, INDEX(2)))
         with (
-            self.loop(INDEX(0), self._distinct, _TILE_DOCUMENTS) as left,
+            self.loop(INDEX(0), self._distinct, width) as left,
             self.loop(self.first, self.last, _TILE_QUERIES) as top,
         ):
             self._multiply(top, left, sums)
-            at_end = self.icmp_signed(">=", self.add(left, INDEX(_TILE_DOCUMENTS)), self._distinct)
+            height = self.least(INDEX(_TILE_QUERIES), self.sub(self.last, top))
+            columns = self.least(INDEX(width), self.sub(self._distinct, left))
+            present = self.lshr(INDEX(-1), self.sub(INDEX(64), columns))
+            at_end = self.icmp_signed("==", self.add(left, columns), self._distinct)
+
+            def of_row(array: Any, kind: Any) -> Any:
+                return self.place(array, self.mul(row, INDEX(width)), kind)
 
             def more_wait(than: Any) -> Any:
                 more = self.icmp_signed(">", self._own("counts", query, INDEX), than)
                 return self.if_then(self.or_(more, at_end), likely=False)
 
-            bottom = self.least(self.add(top, INDEX(_TILE_QUERIES)), self.last)
-            with self.loop(top, bottom) as query:
-                place = self.mul(self.sub(query, top), INDEX(_TILE_DOCUMENTS))
-                self._screen(query, left, self.place(sums, place, _WORD))
+            # The arithmetic comes first, so that no mispredicted branch has to wait for it.
+            with self.loop(INDEX(0), height) as row:
+                query = self.add(top, row)
+                passed = self._screen(query, left, of_row(sums, _WORD), of_row(uppers, _DOUBLE))
+                self.write(masks, row, self.and_(passed, present))
+            with self.loop(INDEX(0), height) as row:
+                query = self.add(top, row)
+                self._let_wait(query, left, self.read(masks, row, INDEX), of_row(uppers, _DOUBLE))
                 with more_wait(full):
                     self._raise_bar(query)
                     with more_wait(crowded):
                         self._decide(query)
 
     def _multiply(self, top: Any, left: Any, sums: Any) -> None:
-        kind = ir.VectorType(_WORD, _LANES)
+        kind, across = ir.VectorType(_WORD, self.lanes), range(0, self._width, self.lanes)
         queries = self.row("query_panels", top, self._words, _WORD)
         documents = self.row("document_panels", left, self._words, _WORD)
-        totals = [self.variable(kind(None)) for _ in range(2 * _TILE_QUERIES)]
+        totals = [self.variable(kind(None)) for _ in range(_TILE_QUERIES * len(across))]
         with self.loop(INDEX(0), self._words, _UNROLLED) as word:
             rows = self.place(queries, self.mul(word, INDEX(_TILE_QUERIES)), _WORD)
-            columns = self.place(documents, self.mul(word, INDEX(_TILE_DOCUMENTS)), _WORD)
+            columns = self.place(documents, self.mul(word, INDEX(self._width)), _WORD)
             for step in range(_UNROLLED):
-                halves = [self.read(columns, INDEX((2 * step + n) * _LANES), kind) for n in (0, 1)]
+                parts = [self.read(columns, INDEX(step * self._width + at), kind) for at in across]
                 for row in range(_TILE_QUERIES):
                     query = self.read(rows, INDEX(step * _TILE_QUERIES + row), _WORD)
-                    query = self.spread(query, _LANES)
-                    for half, total in zip(halves, totals[2 * row :], strict=False):
-                        self.store(self._accumulate(self.load(total), half, query), total)
+                    query = self.spread(query, self.lanes)
+                    for part, total in zip(parts, totals[row * len(parts) :], strict=False):
+                        self.store(self._accumulate(self.load(total), part, query), total)
         for number, total in enumerate(totals):
-            self.write(sums, INDEX(number * _LANES), self.load(total))
+            self.write(sums, INDEX(number * self.lanes), self.load(total))
 
     def _accumulate(self, total: Any, documents: Any, query: Any) -> Any:
         """Adds to each lane the products of the 2 or 4 integers in it."""
-        if self._bits == 8 and self._vnni:
-            name = f"llvm.x86.avx512.vpdpbusd.{VECTOR_BITS}"
+        if self._bits == 8 and self.cpu.has_vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{self.cpu.vector_bits}"
             return self.external(name, total.type, total, documents, query)
         # For 16 bits, LLVM knows all of this as one instruction.
-        each, count = 32 // self._bits, _LANES * 32 // self._bits
+        each, count = 32 // self._bits, self.cpu.vector_bits // self._bits
         narrow, wide = ir.VectorType(ir.IntType(self._bits), count), ir.VectorType(_WORD, count)
         widen = self.zext if self._bits == 8 else self.sext
         products = self.mul(
@@ -460,62 +454,60 @@ class _SearchKernel(_Kernel):
         parts = [self.shuffle(products, range(start, count, each)) for start in range(each)]
         return self.add(total, reduce(self.add, parts))
 
-    def _screen(self, query: Any, left: Any, sums: Any) -> None:
-        """Lets the tile's documents wait that pass the query's bar."""
+    def _screen(self, query: Any, left: Any, sums: Any, uppers: Any) -> Any:
+        """Writes the upper bounds of the tile's documents, and masks those that pass the bar."""
+        width, ours = self._width, self._terms_of(query)
+        whole = self.read(sums, INDEX(0), ir.VectorType(_WORD, width))
+        if self._bits == 8:
+            whole = self.sub(whole, self.spread(self.get("excess", query, _WORD), width))
+        steps = self.get("document_step", left, ir.VectorType(_DOUBLE, width))
+        rough = self.fmul(self.sitofp(whole, steps.type), steps)
+        # The shifts hold the slack already.
+        upper = self._with_errors("shift", ours, left, width)
+        upper = self.intrinsic("fmuladd", self.spread(ours["step"], width), rough, upper)
+        self.write(uppers, INDEX(0), upper)
+        bar = self.spread(self._own("bars", query), width)
+        return self.mask(self.fcmp_ordered(">", upper, bar))
 
-        def bound(start: Any, lanes: int, lower: bool) -> Any:
-            kind = ir.VectorType(_DOUBLE, lanes)
+    def _let_wait(self, query: Any, left: Any, passed: Any, uppers: Any) -> None:
+        ours, waiting = self._terms_of(query), self._waiting(query)
+        count = self.variable(self._own("counts", query, INDEX))
+        with self.each_set_bit(passed) as column:
+            run, upper = self.add(left, column), self.read(uppers, column, _DOUBLE)
+            doubt = self.bitcast(self._with_errors("slack", ours, run, 1), _DOUBLE)
+            lower = self.fsub(upper, self.fadd(doubt, doubt))
+            first = self.get("firsts", run)
+            if self._grouped:
+                counts = self._counts(query, self.add(self._start, first))
+                lower = self.select(counts, lower, _DOUBLE(-math.inf))
+            for array, value in zip(waiting, (lower, upper, first), strict=True):
+                self.write(array, self.load(count), value)
+            self.increase(count, INDEX(1))
+        self._put("counts", query, self.load(count))
 
-            def ours(name: str) -> Any:
-                return self.spread(self.get(f"query_{name}", query, _DOUBLE), lanes)
+    def _terms_of(self, query: Any) -> dict[str, Any]:
+        return {name: self.get(f"query_{name}", query, _DOUBLE) for name in Screen._fields[1:]}
 
-            def theirs(name: str) -> Any:
-                return self.get(f"document_{name}", self.add(left, start), kind)
-
-            def plus(total: Any, *pairs: tuple[Any, Any]) -> Any:
-                return reduce(
-                    lambda so_far, pair: self.intrinsic("fmuladd", *pair, so_far), pairs, total
-                )
-
-            whole = self.read(sums, start, ir.VectorType(_WORD, lanes))
-            if self._bits == 8:
-                whole = self.sub(whole, self.spread(self.get("excess", query, _WORD), lanes))
-            errors = (ours("error"), theirs("length")), (ours("length"), theirs("error"))
-            rough = ours("step"), self.fmul(self.sitofp(whole, kind), theirs("step"))
-            # The shifts hold the slack already.
-            upper = plus(ours("shift"), (ours("weight"), theirs("shift")), *errors, rough)
-            if not lower:
-                return upper
-            doubt = plus(ours("slack"), (ours("weight"), theirs("slack")), *errors)
-            return upper, self.fsub(upper, self.fadd(doubt, doubt))
-
-        bar = self.spread(self._own("bars", query), _TILE_DOCUMENTS)
-        above = self.fcmp_ordered(">", bound(INDEX(0), _TILE_DOCUMENTS, False), bar)
-        passed = self.variable(self.zext(self.bitcast(above, ir.IntType(_TILE_DOCUMENTS)), INDEX))
-        with self.repeat(lambda: self.icmp_signed("!=", self.load(passed), INDEX(0))):
-            flags = self.load(passed)
-            self.store(self.and_(flags, self.sub(flags, INDEX(1))), passed)
-            column = self.cttz(flags, ir.IntType(1)(1))
-            run = self.add(left, column)
-            with self.if_then(self.icmp_signed("<", run, self._distinct)):
-                upper, lower = (self.bitcast(each, _DOUBLE) for each in bound(column, 1, True))
-                if self._grouped:
-                    row = self.add(self._start, self._first_row(run))
-                    lower = self.select(self._counts(query, row), lower, _DOUBLE(-math.inf))
-                count = self._own("counts", query, INDEX)
-                for array, value in zip(self._waiting(query), (lower, upper, run), strict=True):
-                    self.write(array, count, value)
-                self._put("counts", query, self.add(count, INDEX(1)))
+    def _with_errors(self, name: str, ours: dict[str, Any], run: Any, lanes: int) -> Any:
+        """A query's and some documents' joint shift or slack, plus what rounding may have lost."""
+        total = self.spread(ours[name], lanes)
+        for own, other in (("weight", name), ("error", "length"), ("length", "error")):
+            theirs = self.get(f"document_{other}", run, total.type)
+            total = self.intrinsic("fmuladd", self.spread(ours[own], lanes), theirs, total)
+        return total
 
     def _raise_bar(self, query: Any) -> None:
         """To a value that a list's worth of documents are sure to reach. Those below it leave."""
-        (lowers, uppers, _), count = self._waiting(query), self._own("counts", query, INDEX)
-        listed = self.row("values", query, self._depth, _DOUBLE)
-        low, high = self.variable(_DOUBLE(math.inf)), self.variable(_DOUBLE(-math.inf))
-        with self.loop(INDEX(0), count) as place:
-            upper = self.read(uppers, place, _DOUBLE)
-            for end, name in ((low, "minnum"), (high, "maxnum")):
-                self.store(self.scalar(name, self.load(end), upper), end)
+        waiting, count = self._waiting(query), self._own("counts", query, INDEX)
+        (lowers, uppers, _), listed = waiting, self.row("values", query, self._depth, _DOUBLE)
+
+        def widen(place: Any, lanes: int, ends: list[Any]) -> list[Any]:
+            found = self.read(uppers, place, ir.VectorType(_DOUBLE, lanes))
+            return [self.larger(ends[0], self.fneg(found)), self.larger(ends[1], found)]
+
+        span = INDEX(0), count, self.lanes
+        ends = self.totals(span, widen, [_DOUBLE(-math.inf)] * 2, [self.larger] * 2)
+        low, high = self.variable(self.fneg(ends[0])), self.variable(ends[1])
         bar = self.variable(self._own("bars", query))
         with self.loop(
             INDEX(0), self.select(self.icmp_signed(">", count, INDEX(0)), INDEX(_HALVINGS), count)
@@ -533,46 +525,44 @@ class _SearchKernel(_Kernel):
         kept = self.variable(INDEX(0))
         with self.loop(INDEX(0), count) as place:
             stays = self.fcmp_ordered(">", self.read(uppers, place, _DOUBLE), self.load(bar))
-            for array in self._waiting(query):
-                self.write(array, self.load(kept), self.read(array, place, INDEX))
-            self.store(self.add(self.load(kept), self.zext(stays, INDEX)), kept)
+            for array, value in [(each, self.read(each, place, INDEX)) for each in waiting]:
+                self.write(array, self.load(kept), value)
+            self.increase(kept, self.zext(stays, INDEX))
         self._put("counts", query, self.load(kept))
 
     def _count_above(self, values: Any, count: Any, least: Any) -> Any:
-        parts = []
-        for start, stop, lanes in self.strips(INDEX(0), count, _LANES):
-            total = self.variable(ir.VectorType(INDEX, lanes)(None))
-            with self.loop(start, stop, lanes) as place:
-                found = self.read(values, place, ir.VectorType(_DOUBLE, lanes))
-                above = self.fcmp_ordered(">", found, self.spread(least, lanes))
-                self.store(
-                    self.add(self.load(total), self.zext(above, ir.VectorType(INDEX, lanes))), total
-                )
-            parts.append(self.across_lanes(self.add, self.load(total)))
-        return self.bitcast(self.add(*parts), INDEX)
+        def step(place: Any, lanes: int, totals: list[Any]) -> list[Any]:
+            found = self.read(values, place, ir.VectorType(_DOUBLE, lanes))
+            above = self.fcmp_ordered(">", found, self.spread(least, lanes))
+            return [self.add(totals[0], self.zext(above, totals[0].type))]
+
+        return self.totals((INDEX(0), count, self.lanes), step, [INDEX(0)], [self.add])[0]
 
     def _decide(self, query: Any) -> None:
         """Offers all that wait: first those sure to pass the bar, which may spare the others."""
-        (lowers, uppers, runs), bar = self._waiting(query), self._own("bars", query)
-        count, fetched = self._own("counts", query, INDEX), self.variable(INDEX(NONE))
-        # Each is offered while the next is fetched, so a turn takes one step more than there are.
-        with (
-            self.loop(INDEX(0), INDEX(2)) as turn,
-            self.loop(INDEX(0), self.add(count, INDEX(1))) as place,
-        ):
-            ended = self.icmp_signed("==", place, count)
-            sure = self.fcmp_ordered(">", self.read(lowers, place, _DOUBLE), bar)
-            due = self.icmp_signed("!=", self.zext(sure, INDEX), turn)
-            passes = self.fcmp_ordered(
-                ">", self.read(uppers, place, _DOUBLE), self._list_bar(query)
-            )
-            with self.if_then(self.select(ended, ended, self.and_(due, passes))):
-                ready = self.load(fetched)
-                self.store(self.select(ended, INDEX(NONE), self.read(runs, place, INDEX)), fetched)
-                with self.if_then(self.not_(ended)):
-                    self.prefetch("documents", self._first_row(self.load(fetched)))
-                with self.if_then(self.icmp_signed("!=", ready, INDEX(NONE))):
-                    self._offer(query, ready)
+        (lowers, uppers, rows), bar = self._waiting(query), self._own("bars", query)
+        due_rows, due_values = map(self.array, _DUE)
+        with self.loop(INDEX(0), INDEX(2)) as turn:
+            due, list_bar = self.variable(INDEX(0)), self._list_bar(query)
+            with self.loop(INDEX(0), self._own("counts", query, INDEX)) as place:
+                sure = self.fcmp_ordered(">", self.read(lowers, place, _DOUBLE), bar)
+                passes = self.fcmp_ordered(">", self.read(uppers, place, _DOUBLE), list_bar)
+                now = self.icmp_signed("!=", self.zext(sure, INDEX), turn)
+                self.write(due_rows, self.load(due), self.read(rows, place, INDEX))
+                self.increase(due, self.zext(self.and_(now, passes), INDEX))
+            with self.loop(INDEX(-_FETCHED_AHEAD), self.load(due)) as place:
+                ahead = self.add(place, INDEX(_FETCHED_AHEAD))
+                with self.if_then(self.icmp_signed("<", ahead, self.load(due))):
+                    row = self.read(due_rows, ahead, INDEX)
+                    self.prefetch("documents", row, self.dimensions)
+                    self.prefetch("document_squares", row, INDEX(1), _DOUBLE)
+                    self.prefetch("next_copies", row, INDEX(1), _WORD)
+                with self.if_then(self.icmp_signed(">=", place, INDEX(0))):
+                    value = self.value(self._metric, query, self.read(due_rows, place, INDEX))
+                    self.write(due_values, place, value)
+            with self.loop(INDEX(0), self.load(due)) as place:
+                value = self.read(due_values, place, _DOUBLE)
+                self._offer(query, self.read(due_rows, place, INDEX), value)
         self._put("counts", query, INDEX(0))
         self._put("bars", query, self.scalar("maxnum", bar, self._list_bar(query)))
 
@@ -591,34 +581,33 @@ class _SearchKernel(_Kernel):
 
     def _waiting(self, query: Any) -> list[Any]:
         place = self.sub(query, self.first)
-        return [self.row(name, place, self._room, INDEX) for name in ("lowers", "uppers", "runs")]
+        return [self.row(name, place, self._room, INDEX) for name in _WAITING]
 
-    def _offer(self, query: Any, run: Any) -> None:
-        """Puts a run of equal documents into the query's list, as far as they belong there."""
-        first, stop = self.get("edges", run), self.get("edges", self.add(run, INDEX(1)))
-        value = self.value(self._metric, query, self.get("order", first))
+    def _offer(self, query: Any, first: Any, value: Any) -> None:
+        """Puts a document and its copies into the query's list, as far as they belong there."""
         heap, at = self.mul(query, self._depth), self.variable(first)
+        arrays = [self.row(name, query, self._depth, INDEX) for name in ("values", "entries")]
         topic = self.get("topics", query)
         judged = self.variable(self.get("starts", topic))
         last_judged = self.get("starts", self.add(topic, INDEX(1)))
 
         def may_enter() -> Any:
             reaches = self.fcmp_ordered(">=", value, self._entry(heap)[0])
-            return self.and_(reaches, self.icmp_signed("<", self.load(at), stop))
+            return self.and_(reaches, self.icmp_signed("!=", self.load(at), INDEX(NONE)))
 
         with self.repeat(may_enter):
-            row = self.add(self._start, self.get("order", self.load(at)))
-            self.store(self.add(self.load(at), INDEX(1)), at)
+            row = self.add(self._start, self.load(at))
+            self.store(self.sext(self.get("next_copies", self.load(at), _WORD), INDEX), at)
             with self.if_then(self._counts(query, row)):
                 entry = self.or_(
                     self.shl(self._grade(row, judged, last_judged), INDEX(GRADE_SHIFT)), row
                 )
                 with self.if_else(self._is_worse(self._entry(heap), (value, entry))) as branches:
                     with branches[0]:
-                        self._replace_worst(heap, (value, entry))
+                        self.replace_worst(arrays, self._depth, (value, entry), self._is_worse)
                     # Where a copy that is not relevant fails, so does every later one.
                     with branches[1], self.if_then(self.icmp_signed("==", entry, row)):
-                        self.store(stop, at)
+                        self.store(INDEX(NONE), at)
 
     def _counts(self, query: Any, row: Any) -> Any:
         if not self._grouped:
@@ -640,36 +629,10 @@ class _SearchKernel(_Kernel):
             self.store(self.lshr(self.add(self.load(low), self.load(high)), INDEX(1)), probe)
         return self.load(grade)
 
-    def _replace_worst(self, heap: Any, new: tuple[Any, Any]) -> None:
-        hole, child = self.variable(INDEX(0)), self.variable(INDEX(0))
-        last = self.sub(self._depth, INDEX(1))
-
-        def at(place: Any) -> tuple[Any, Any]:
-            return self._entry(self.add(heap, place))
-
-        def fill(value: Any, entry: Any) -> None:
-            self.write(self.array("values"), self.add(heap, self.load(hole)), value)
-            self.write(self.array("entries"), self.add(heap, self.load(hole)), entry)
-
-        def must_sink() -> Any:
-            first = self.add(self.shl(self.load(hole), INDEX(1)), INDEX(1))
-            left, right = self.least(first, last), self.least(self.add(first, INDEX(1)), last)
-            worse = self.add(left, self.zext(self._is_worse(at(right), at(left)), INDEX))
-            self.store(worse, child)
-            return self.and_(self.icmp_signed("<=", first, last), self._is_worse(at(worse), new))
-
-        with self.repeat(must_sink):
-            fill(*at(self.load(child)))
-            self.store(self.load(child), hole)
-        fill(*new)
-
     def _entry(self, place: Any) -> tuple[Any, Any]:
         return self.get("values", place, _DOUBLE), self.get("entries", place)
 
-    def _is_worse(self, this: tuple[Any, Any], that: tuple[Any, Any]) -> Any:
+    def _is_worse(self, this: Sequence[Any], that: Sequence[Any]) -> Any:
         tied = self.fcmp_ordered("==", this[0], that[0])
         later = self.and_(tied, self.icmp_signed(">", this[1], that[1]))
         return self.or_(self.fcmp_ordered("<", this[0], that[0]), later)
-
-    def _first_row(self, run: Any) -> Any:
-        return self.get("order", self.get("edges", run))

@@ -4,17 +4,52 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, cached_property, wraps
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 INDEX, POINTER = ir.IntType(64), ir.PointerType()
 REALS = {32: ir.FloatType(), 64: ir.DoubleType()}
-_FEATURES = llvm.get_host_cpu_features()
-HAS_AVX2 = bool(_FEATURES.get("avx2") and _FEATURES.get("fma"))
-VECTOR_BITS = 512 if _FEATURES.get("avx512f") else 256
 _LLVM_LOCK = threading.Lock()
+_Compiled = TypeVar("_Compiled")
+Combine = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """As LLVM names it, with features such as "+avx2,-avx512f"."""
+
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
+
+    @cached_property
+    def vector_bits(self) -> int:
+        """Where registers are narrower, as Arm's are, LLVM uses two for each vector."""
+        return 512 if self.has("avx512f") else 256
+
+    @cached_property
+    def has_avx2(self) -> bool:
+        return self.has("avx2") and self.has("fma")
+
+    @cached_property
+    def has_vnni(self) -> bool:
+        return self.has("avx512vnni" if self.vector_bits == 512 else "avxvnni")
+
+
+# What kernels are written and compiled for.
+CPU = Cpu(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def compiled_once(build: Callable[..., _Compiled]) -> Callable[..., _Compiled]:
+    """Caches a kernel by its arguments and by `CPU`, for which tests put older ones."""
+    cached = cache(lambda cpu, *arguments: build(*arguments))
+    return wraps(build)(lambda *arguments: cached(CPU, *arguments))
 
 
 class Program(ir.IRBuilder):  # type: ignore[misc]
@@ -25,6 +60,7 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         self._prototype = ctypes.CFUNCTYPE(None, *kinds)
         signature = ir.FunctionType(ir.VoidType(), [POINTER] * pointers + [INDEX] * integers)
         super().__init__(ir.Function(ir.Module(), signature, "run").append_basic_block())
+        self.cpu = CPU
 
     def read(self, array: Any, index: Any, kind: Any) -> Any:
         """One element or, where `kind` is a vector, several from that index on."""
@@ -42,13 +78,34 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
         self.store(initial, variable)
         return variable
 
+    def increase(self, variable: Any, by: Any) -> None:
+        self.store(self.add(self.load(variable), by), variable)
+
+    def array_on_stack(self, kind: Any, count: int) -> Any:
+        with self.goto_entry_block():
+            array = self.alloca(kind, count)
+        array.type, array.align = POINTER, 64
+        return array
+
+    def external(self, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, arguments, **options)
+
     def intrinsic(self, name: str, *vectors: Any, fastmath: Sequence[str] = ()) -> Any:
         """One of LLVM's functions that take and give vectors of one type."""
         kind = vectors[0].type
         name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
-        signature = ir.FunctionType(kind, [kind] * len(vectors))
-        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        return self.call(function, vectors, fastmath=fastmath)
+        return self.external(name, kind, *vectors, fastmath=fastmath)
+
+    def scalar(self, name: str, *values: Any) -> Any:
+        """`intrinsic`, for numbers."""
+        found = self.intrinsic(name, *(self.spread(value, 1) for value in values))
+        return self.bitcast(found, values[0].type)
+
+    def larger(self, these: Any, those: Any) -> Any:
+        # A comparison and a choice would become a masked store, which is slow on AMD's cores.
+        return self.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
 
     def least(self, this: Any, that: Any) -> Any:
         return self.select(self.icmp_signed("<", this, that), this, that)
@@ -69,7 +126,7 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
     def spread(self, scalar: Any, lanes: int) -> Any:
         return self.shuffle(self.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * lanes)
 
-    def across_lanes(self, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
+    def across_lanes(self, combine: Combine, vector: Any) -> Any:
         """Combines the vector's halves until one lane is left."""
         while half := vector.type.count // 2:
             vector = combine(*(self.shuffle(vector, range(at, at + half)) for at in (0, half)))
@@ -99,13 +156,74 @@ class Program(ir.IRBuilder):  # type: ignore[misc]
             yield index
             self.store(self.add(index, INDEX(step)), counter)
 
+    def mask(self, flags: Any) -> Any:
+        """An index with one bit for each lane."""
+        return self.zext(self.bitcast(flags, ir.IntType(flags.type.count)), INDEX)
+
+    @contextmanager
+    def each_set_bit(self, mask: Any) -> Iterator[Any]:
+        """Picks out a few lanes with no branch for each of the others."""
+        left = self.variable(mask)
+        with self.repeat(lambda: self.icmp_signed("!=", self.load(left), INDEX(0))):
+            bits = self.load(left)
+            self.store(self.and_(bits, self.sub(bits, INDEX(1))), left)
+            yield self.cttz(bits, ir.IntType(1)(1))
+
+    def totals(
+        self,
+        span: tuple[Any, Any, int],
+        step: Callable[[Any, int, list[Any]], list[Any]],
+        initial: list[Any],
+        joins: Sequence[Combine],
+        finish: Callable[[list[Any]], list[Any]] = list,
+    ) -> list[Any]:
+        """Runs `step(index, lanes, totals)` over (start, stop, lanes), then joins the lanes."""
+        found = []
+        for start, stop, lanes in self.strips(*span):
+            totals = [self.variable(self.spread(value, lanes)) for value in initial]
+            with self.loop(start, stop, lanes) as index:
+                new = step(index, lanes, [self.load(total) for total in totals])
+                for value, total in zip(new, totals, strict=True):
+                    self.store(value, total)
+            found.append(finish([self.load(total) for total in totals]))
+        return [
+            self.bitcast(join(*(self.across_lanes(join, part) for part in parts)), value.type)
+            for join, value, *parts in zip(joins, initial, *found, strict=True)
+        ]
+
+    def replace_worst(
+        self, heap: Sequence[Any], size: Any, new: Sequence[Any], is_worse: Combine
+    ) -> None:
+        """In a heap with its worst entry first. An entry has one field in each of its arrays."""
+        hole, child = self.variable(INDEX(0)), self.variable(INDEX(0))
+        last = self.sub(size, INDEX(1))
+
+        def at(place: Any) -> list[Any]:
+            return [self.read(heap[n], place, field.type) for n, field in enumerate(new)]
+
+        def fill(entry: Sequence[Any]) -> None:
+            for array, field in zip(heap, entry, strict=True):
+                self.write(array, self.load(hole), field)
+
+        def must_sink() -> Any:
+            first = self.add(self.shl(self.load(hole), INDEX(1)), INDEX(1))
+            left, right = self.least(first, last), self.least(self.add(first, INDEX(1)), last)
+            worse = self.add(left, self.zext(is_worse(at(right), at(left)), INDEX))
+            self.store(worse, child)
+            return self.and_(self.icmp_signed("<=", first, last), is_worse(at(worse), new))
+
+        with self.repeat(must_sink):
+            fill(at(self.load(child)))
+            self.store(self.load(child), hole)
+        fill(new)
+
     def compile(self) -> Callable[..., None]:
         self.ret_void()
         with _LLVM_LOCK:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             machine = llvm.Target.from_default_triple().create_target_machine(
-                llvm.get_host_cpu_name(), _FEATURES.flatten(), jit=True
+                self.cpu.name, self.cpu.features, jit=True
             )
             module = llvm.parse_assembly(str(self.module))
             passes = llvm.create_new_module_pass_manager()

@@ -13,15 +13,18 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, VECTOR_BITS, Program
+from embedgauge.engine.backends.jit import INDEX, POINTER, REALS, Program, compiled_once
 from embedgauge.engine.backends.portable import Operand, Step
 
 Summand = Literal["square", "root", "weighted_bits"]
 
 _DOUBLE, _COUNT = REALS[64], ir.IntType(32)
-_TRUE, _FALSE = ir.IntType(1)(1), ir.IntType(1)(0)
 # How many marks a key is compared with at once.
-WINDOW = 8
+_WINDOW = 8
+# How many of the greatest integer must follow a row's marks.
+PADDING = 16
+# How many of the highest marks are compared with every key.
+_TOP = 8
 # Of 2^x from -1/2 to 1/2, within a twentieth of the type's rounding.
 _EXP2_SERIES = {
     32: Chebyshev.interpolate(np.exp2, 6, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist(),
@@ -30,7 +33,7 @@ _EXP2_SERIES = {
 _WIDE_STEP = 32
 
 
-@cache
+@compiled_once
 def compile_steps(steps: tuple[Step, ...], bits: int, mirrored: bool) -> Callable[..., None]:
     """(table of arrays, product, first row, end of rows, first column, end of columns)"""
     code = Program(pointers=2, integers=4)
@@ -48,7 +51,7 @@ class _Writer:
         self._arrays = {
             slot: code.read(table, INDEX(slot), POINTER) for step in steps for slot in step.slots
         }
-        width, lanes = code.sub(right, left), VECTOR_BITS // bits
+        width, lanes = code.sub(right, left), code.cpu.vector_bits // bits
         strips = code.strips(left, right, lanes)
         # Several vectors at once hide the latency of exp2, but take longer to compile. That pays
         # for the tiles without a mask, which are nearly all of a large batch.
@@ -107,10 +110,7 @@ class _Writer:
         return self._code.fpext(value, ir.VectorType(_DOUBLE, value.type.count))
 
     def _combine(self, step: Step, these: Any, those: Any) -> Any:
-        if step.is_sum:
-            return self._code.fadd(these, those)
-        # A comparison and a choice would become a masked store, which is slow on AMD's cores.
-        return self._code.intrinsic("maxnum", these, those, fastmath=["nnan", "nsz"])
+        return (self._code.fadd if step.is_sum else self._code.larger)(these, those)
 
     def _neutral(self, step: Step, lanes: int) -> Any:
         kind, value = (_DOUBLE, 0.0) if step.is_sum else (self._real, -math.inf)
@@ -139,7 +139,7 @@ class _Writer:
         return code.bitcast(code.add(code.bitcast(power, integers), exponent), x.type)
 
 
-@cache
+@compiled_once
 def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
     """(matrix, ends, weights, sums, columns, rows, runs): sums each row's runs of columns."""
     code, real = Program(pointers=4, integers=3), REALS[bits]
@@ -150,7 +150,7 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
         lanes = values.type.count
         wide = ir.VectorType(kind, lanes)
         if summand == "root":
-            values = code.intrinsic("maxnum", values, values.type(None), fastmath=["nnan", "nsz"])
+            values = code.larger(values, values.type(None))
             return code.fpext(code.intrinsic("sqrt", values), wide)
         if summand == "square":
             exact = code.fpext(values, wide)
@@ -160,57 +160,68 @@ def compile_sums(summand: Summand, bits: int) -> Callable[..., None]:
         pattern = code.bitcast(values, ir.VectorType(ir.IntType(bits), lanes))
         return code.mul(code.sext(pattern, wide), code.read(weights, column, wide))
 
+    def step(column: Any, lanes: int, totals: list[Any]) -> list[Any]:
+        values = code.read(entries, column, ir.VectorType(real, lanes))
+        return [add(totals[0], term(values, column))]
+
     with code.loop(INDEX(0), rows) as row:
         entries = code.place(matrix, code.mul(row, columns), real)
         start = code.variable(INDEX(0))
         with code.loop(INDEX(0), runs) as run:
-            end, parts = code.read(ends, run, INDEX), []
-            for first, stop, lanes in code.strips(code.load(start), end, VECTOR_BITS // bits):
-                total = code.variable(ir.VectorType(kind, lanes)(None))
-                with code.loop(first, stop, lanes) as column:
-                    values = code.read(entries, column, ir.VectorType(real, lanes))
-                    code.store(add(code.load(total), term(values, column)), total)
-                parts.append(code.across_lanes(add, code.load(total)))
-            code.write(sums, code.add(code.mul(row, runs), run), add(*parts))
+            end = code.read(ends, run, INDEX)
+            span = code.load(start), end, code.cpu.vector_bits // bits
+            (total,) = code.totals(span, step, [kind(0)], [add])
+            code.write(sums, code.add(code.mul(row, runs), run), total)
             code.store(end, start)
     return code.compile()
 
 
-@cache
+@compiled_once
 def compile_counts(bits: int) -> Callable[..., None]:
     """(keys, marks, counts, room, rows, columns, width): how many keys are at most each mark.
 
-    A row of `marks` ascends, and ends in WINDOW or more of the greatest integer. `counts` is shaped
-    alike and starts as zeros. `room` takes `columns` + 2 · `width` counts.
+    A row of `marks` ascends, and ends in its PADDING. `counts` is shaped alike and starts as
+    zeros. `room` takes `columns` + 2 · `width` counts.
     """
     code, kind = Program(pointers=4, integers=3), ir.IntType(bits)
     all_keys, all_marks, all_counts, places, rows, columns, width = code.function.args
-    table = code.place(places, columns, _COUNT)
+    table, lanes = code.place(places, columns, _COUNT), code.cpu.vector_bits // bits
+
+    def count_directly(column: Any, lanes: int, totals: list[Any]) -> list[Any]:
+        block = code.read(keys, column, ir.VectorType(kind, lanes))
+        one = code.spread(kind(1), lanes)
+        within = (code.icmp_signed("<=", block, code.shuffle(at, range(lanes))) for at in highest)
+        return [code.select(at, code.add(n, one), n) for n, at in zip(totals, within, strict=True)]
+
     with code.loop(INDEX(0), rows) as row:
         keys = code.place(all_keys, code.mul(row, columns), kind)
         counts = code.place(all_counts, code.mul(row, width), _COUNT)
         marks = _Marks(code, kind, code.place(all_marks, code.mul(row, width), kind), width, table)
+        with code.loop(marks.count, width) as place:
+            code.write(counts, place, code.trunc(columns, _COUNT))
+        # Most keys lie beyond all but the highest few marks, which are compared with every key.
+        marks.count = code.sub(marks.count, code.least(marks.count, INDEX(_TOP)))
+        tail = [code.add(marks.count, INDEX(n)) for n in range(_TOP)]
+        highest = [code.spread(marks.mark(place), lanes) for place in tail]
+        span = INDEX(0), columns, lanes
+        totals = code.totals(span, count_directly, [kind(0)] * _TOP, [code.add] * _TOP)
+        for place, total in zip(tail, totals, strict=True):
+            code.write(counts, place, code.trunc(total, _COUNT))
         with code.if_then(code.icmp_signed(">", marks.count, INDEX(0))):
             marks.tabulate()
             found = code.variable(INDEX(0))
-            # Most keys lie beyond every mark. A mask picks out the others, with no branch for each.
-            for start, stop, lanes in code.strips(INDEX(0), columns, 64):
-                with code.loop(start, stop, lanes) as column:
-                    block = code.read(keys, column, ir.VectorType(kind, lanes))
-                    within = code.icmp_signed("<=", block, code.spread(marks.last, lanes))
-                    mask = code.variable(code.zext(code.bitcast(within, ir.IntType(lanes)), INDEX))
-                    with code.repeat(partial(_is_not_zero, code, mask)):
-                        left = code.load(mask)
-                        code.store(code.and_(left, code.sub(left, INDEX(1))), mask)
-                        key = code.read(keys, code.add(column, code.cttz(left, _TRUE)), kind)
+            for start, stop, step in code.strips(INDEX(0), columns, 64):
+                with code.loop(start, stop, step) as column:
+                    block = code.read(keys, column, ir.VectorType(kind, step))
+                    within = code.icmp_signed("<=", block, code.spread(marks.last, step))
+                    with code.each_set_bit(code.mask(within)) as lane:
+                        key = code.read(keys, code.add(column, lane), kind)
                         code.write(places, code.load(found), code.trunc(marks.below(key), _COUNT))
-                        code.store(code.add(code.load(found), INDEX(1)), found)
+                        code.increase(found, INDEX(1))
             # Apart from the searches, which would each wait to learn where the last one wrote.
             with code.loop(INDEX(0), code.load(found)) as index:
                 _increment(code, counts, code.read(places, index, _COUNT))
             _accumulate(code, counts, marks.count)
-        with code.loop(marks.count, width) as place:
-            code.write(counts, place, code.trunc(columns, _COUNT))
     return code.compile()
 
 
@@ -223,30 +234,30 @@ class _Marks:
 
     def tabulate(self) -> None:
         code = self._code
-        self.last = self._mark(code.sub(self.count, INDEX(1)))
+        self.last = self.mark(code.sub(self.count, INDEX(1)))
         # A few marks at or near 0, as duplicates give, would stretch the table over empty space.
         zeros = self._search(self._kind(1), INDEX(0), code.sub(self.count, INDEX(1)))
-        self._first = self._mark(code.add(zeros, code.lshr(code.sub(self.count, zeros), INDEX(7))))
+        self._first = self.mark(code.add(zeros, code.lshr(code.sub(self.count, zeros), INDEX(7))))
         span = code.sext(code.sub(self.last, self._first), INDEX)
         # The least shift that leaves at most two buckets for each mark.
         self._shift = code.sub(
-            INDEX(64), code.ctlz(code.udiv(span, code.shl(self.count, INDEX(1))), _FALSE)
+            INDEX(64), code.ctlz(code.udiv(span, code.shl(self.count, INDEX(1))), ir.IntType(1)(0))
         )
         buckets = code.add(self._bucket(self.last), INDEX(2))
         with code.loop(INDEX(0), buckets) as bucket:
             code.write(self._table, bucket, _COUNT(0))
         with code.loop(INDEX(0), self.count) as place:
-            _increment(code, self._table, code.add(self._bucket(self._mark(place)), INDEX(1)))
+            _increment(code, self._table, code.add(self._bucket(self.mark(place)), INDEX(1)))
         _accumulate(code, self._table, buckets)
 
     def below(self, key: Any) -> Any:
         """How many marks are less than a key that is at most the last."""
         code, bucket = self._code, self._bucket(key)
-        start, window = self._entry(bucket), code.spread(key, WINDOW)
+        start, window = self._entry(bucket), code.spread(key, _WINDOW)
         less = code.icmp_signed("<", code.read(self._marks, start, window.type), window)
-        passed = code.ctpop(code.zext(code.bitcast(less, ir.IntType(WINDOW)), INDEX))
+        passed = code.ctpop(code.mask(less))
         found = code.variable(code.add(start, passed))
-        with code.if_then(code.icmp_signed("==", passed, INDEX(WINDOW)), likely=False):
+        with code.if_then(code.icmp_signed("==", passed, INDEX(_WINDOW)), likely=False):
             end = self._entry(code.add(bucket, INDEX(1)))
             code.store(self._search(key, code.load(found), end), found)
         return code.load(found)
@@ -261,7 +272,7 @@ class _Marks:
         """How many marks lie in the buckets before this one."""
         return self._code.zext(self._code.read(self._table, bucket, _COUNT), INDEX)
 
-    def _mark(self, place: Any) -> Any:
+    def mark(self, place: Any) -> Any:
         return self._code.read(self._marks, place, self._kind)
 
     def _search(self, key: Any, start: Any, stop: Any) -> Any:
@@ -270,14 +281,10 @@ class _Marks:
         low, high = code.variable(start), code.variable(stop)
         with code.repeat(lambda: code.icmp_signed("<", code.load(low), code.load(high))):
             middle = code.lshr(code.add(code.load(low), code.load(high)), INDEX(1))
-            less = code.icmp_signed("<", self._mark(middle), key)
+            less = code.icmp_signed("<", self.mark(middle), key)
             code.store(code.select(less, code.add(middle, INDEX(1)), code.load(low)), low)
             code.store(code.select(less, code.load(high), middle), high)
         return code.load(low)
-
-
-def _is_not_zero(code: Program, variable: Any) -> Any:
-    return code.icmp_signed("!=", code.load(variable), INDEX(0))
 
 
 def _increment(code: Program, counts: Any, place: Any) -> None:
@@ -287,11 +294,11 @@ def _increment(code: Program, counts: Any, place: Any) -> None:
 def _accumulate(code: Program, counts: Any, size: Any) -> None:
     total = code.variable(_COUNT(0))
     with code.loop(INDEX(0), size) as place:
-        code.store(code.add(code.load(total), code.read(counts, place, _COUNT)), total)
+        code.increase(total, code.read(counts, place, _COUNT))
         code.write(counts, place, code.load(total))
 
 
-@cache
+@compiled_once
 def compile_selection(bits: int, axis: int) -> Callable[..., None]:
     """(values, heaps, rows, columns, count): keeps the largest values along that axis.
 
@@ -304,26 +311,5 @@ def compile_selection(bits: int, axis: int) -> Callable[..., None]:
         value = code.read(values, code.add(code.mul(row, columns), column), real)
         heap = code.place(heaps, code.mul(row if axis else column, count), real)
         with code.if_then(code.fcmp_ordered(">", value, code.load(heap, typ=real)), likely=False):
-            _replace_least(code, heap, count, value)
+            code.replace_worst([heap], count, [value], lambda a, b: code.fcmp_ordered("<", *a, *b))
     return code.compile()
-
-
-def _replace_least(code: Program, heap: Any, count: Any, value: Any) -> None:
-    hole, child, last = code.variable(INDEX(0)), code.variable(INDEX(0)), code.sub(count, INDEX(1))
-
-    def must_sink() -> Any:
-        first = code.add(code.shl(code.load(hole), INDEX(1)), INDEX(1))
-        left, right = (
-            code.select(code.icmp_signed("<", at, last), at, last)
-            for at in (first, code.add(first, INDEX(1)))
-        )
-        pair = [code.read(heap, at, value.type) for at in (left, right)]
-        lesser = code.add(left, code.zext(code.fcmp_ordered(">", *pair), INDEX))
-        code.store(lesser, child)
-        is_below = code.fcmp_ordered("<", code.read(heap, lesser, value.type), value)
-        return code.and_(code.icmp_signed("<=", first, last), is_below)
-
-    with code.repeat(must_sink):
-        code.write(heap, code.load(hole), code.read(heap, code.load(child), value.type))
-        code.store(code.load(child), hole)
-    code.write(heap, code.load(hole), value)

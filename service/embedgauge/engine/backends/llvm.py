@@ -48,7 +48,7 @@ class LlvmBackend(Backend):
         from embedgauge.engine.backends import jit, product
 
         # Outside a team of threads, torch can spread one product over many cores.
-        if not jit.HAS_AVX2 or idle_threads() > 1:
+        if not jit.CPU.has_avx2 or idle_threads() > 1:
             super().multiply(anchors, candidates, out)
             return
         room = torch.empty(product.ROOM_BYTES, dtype=torch.uint8, device=out.device)
@@ -78,16 +78,16 @@ class LlvmBackend(Backend):
         select(address(values), address(kept), *values.shape, count)
 
     def count_at_most(self, keys: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
-        from embedgauge.engine.backends.kernels import WINDOW, compile_counts
+        from embedgauge.engine.backends.kernels import PADDING, compile_counts
 
         # torch's own pad takes its value as a float, which cannot hold the largest int64.
-        padding = marks.new_full((len(marks), WINDOW), torch.iinfo(marks.dtype).max)
+        padding = marks.new_full((len(marks), PADDING), torch.iinfo(marks.dtype).max)
         padded = torch.cat([marks, padding], dim=1)
         counts = torch.zeros_like(padded, dtype=torch.int32)
         room = counts.new_empty(keys.shape[1] + 2 * padded.shape[1])
         arrays = map(address, (keys, padded, counts, room))
         compile_counts(_bits(keys))(*arrays, *keys.shape, padded.shape[1])
-        return counts[:, :-WINDOW]
+        return counts[:, :-PADDING]
 
 
 def _row_sums(

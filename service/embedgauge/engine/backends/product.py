@@ -6,12 +6,11 @@ second-level cache, and a few anchors at a time run through each panel with thei
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from llvmlite import ir
 
-from embedgauge.engine.backends.jit import INDEX, REALS, VECTOR_BITS, Program
+from embedgauge.engine.backends.jit import INDEX, REALS, Program, compiled_once
 
 # A sum runs over this many dimensions, then joins the earlier ones', which also keeps it accurate.
 _DEPTH = 384
@@ -23,26 +22,26 @@ ROOM_BYTES = _BLOCK_BYTES * _DEPTH + 2048
 _REGISTERS = {256: (6, 2), 512: (8, 3)}
 
 
-@cache
-def compile_product(bits: int, vector_bits: int = VECTOR_BITS) -> Callable[..., None]:
+@compiled_once
+def compile_product(bits: int) -> Callable[..., None]:
     """(anchors, candidates, out, room, height, width, dimensions, symmetric)
 
     If `symmetric`, the two sides are the same, and the lower triangle is copied from the upper.
     """
     code = Program(pointers=4, integers=4)
-    _Writer(code, bits, vector_bits).write()
+    _Writer(code, bits).write()
     return code.compile()
 
 
 class _Writer:
-    def __init__(self, code: Program, bits: int, vector_bits: int) -> None:
+    def __init__(self, code: Program, bits: int) -> None:
         self._code, self._real = code, REALS[bits]
         self._anchors, self._candidates, self._out, self._panels = code.function.args[:4]
         self._height, self._width, self._dimensions, symmetric = code.function.args[4:]
         self._symmetric = code.icmp_signed("!=", symmetric, INDEX(0))
-        self._lanes, self._square = vector_bits // bits, 256 // bits
+        self._lanes, self._square = code.cpu.vector_bits // bits, 256 // bits
         self._vector = ir.VectorType(self._real, self._lanes)
-        self._rows, self._vectors = _REGISTERS[vector_bits]
+        self._rows, self._vectors = _REGISTERS[code.cpu.vector_bits]
         self._columns = self._vectors * self._lanes
         self._block = 8 * _BLOCK_BYTES // bits
         self._spill = code.place(self._panels, INDEX(self._block * _DEPTH), self._real)
