@@ -12,6 +12,8 @@ from embedgauge.engine.order import Integers, Relation, SweepOrder
 # About as many tile-sized buffers as are alive at once, masks and sorting included.
 _BUFFERS = 16
 _CPU_WHOLE_ROW_PAIRS = 1 << 26
+# Each strip of anchors reads all the vectors again, so ever thinner ones would cost N² in all.
+_FEWEST_WHOLE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class TileShape:
         """With `whole_rows`, the distances from a tile's rows to all `size` vectors are kept."""
         if device.type != "cuda":
             rows, columns = _cpu_tile(size)
-            fitting = max(1, _CPU_WHOLE_ROW_PAIRS // (size * threads))
+            fitting = max(1, max(_CPU_WHOLE_ROW_PAIRS // size, _FEWEST_WHOLE_ROWS) // threads)
             return cls(min(rows, fitting) if whole_rows else rows, columns)
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return cls.within(torch.cuda.mem_get_info(device)[0] + unused, size, whole_rows=whole_rows)
