@@ -4,6 +4,7 @@ import io
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -31,9 +32,10 @@ def megabytes(field: str) -> float:
 
 
 def growth(rows: int, classes: int, scores: str | None) -> float:
-    score, batch = embedgauge.score, unit_vectors(rows, classes)
+    batch = unit_vectors(rows, classes)
+    import_module("embedgauge.jobs.scoring")  # torch is not the batch's cost
     before = megabytes("VmRSS")
-    score(*batch, scores=scores, device="cpu")
+    embedgauge.score(*batch, scores=scores, device="cpu")
     return megabytes("VmHWM") - before
 
 
