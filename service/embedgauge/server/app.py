@@ -112,7 +112,9 @@ class _Front:
         async with admit(
             route.operation, scope, receive, state.queue, state.long_jobs, state.settings
         ):
-            await self.app(scope, receive, send)
+            # FastAPI has nothing left to parse, and its dispatch is a tenth of a small request.
+            response = await route.handler(Request(scope, receive), state)
+            await response(scope, receive, send)
 
     def _account(
         self, routes: dict[str, Route], scope: Scope, answer: _Answer, seconds: float

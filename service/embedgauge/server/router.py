@@ -23,6 +23,7 @@ class Route:
     role: Role
     handler: Callable[..., Any]
     # The job that the body is admitted as, and handed over in `request.state.job`.
+    # Such a route's handler takes the request and the service, and returns a response.
     operation: str | None = None
     # Checks a query that holds no batch's options. The result is `request.state.query`.
     query: type[OptionSet] | None = None

@@ -22,6 +22,8 @@ _MAX_KEYS = 256
 # and then writes every entry into it, so no longer array may reach the parser.
 _MAX_ENTRIES = 2**24 - 2
 _SCAN_BYTES = 1 << 18
+# For a row or two, numpy's calls cost more than the scan.
+_SHORT_BYTES, _NO_MARKS = 1 << 15, bytes(set(range(256)) - set(b'"[{'))
 # A parser that is kept saves a third of the time, but holds ten times its largest document.
 _KEPT_PARSER = simdjson.Parser()
 _KEPT_PARSER_BYTES = 16 * MIB
@@ -138,6 +140,10 @@ def _holds_boolean(values: list[Any]) -> bool:
 
 def count_containers(text: bytes | bytearray, limits: Limits) -> int:
     """How many arrays and objects there are. Refuses too many, too deep or too long."""
+    if len(text) <= _SHORT_BYTES and b"\\" not in text:
+        marks = b"".join(text.translate(None, _NO_MARKS).split(b'"')[::2])
+        if len(marks) <= _MAX_DEPTH:
+            return len(marks)
     # With a candidate, each vector and each row of features can be an array twice over.
     most = 4 * limits.max_vectors + 100_000
     containers = depth = 0
