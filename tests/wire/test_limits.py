@@ -59,6 +59,7 @@ def test_refused_quickly_and_in_little_memory(make, message, tmp_path, pytestcon
 @pytest.mark.parametrize("entry", ["0", "[0,0]", '",,[,"', '{"a":[1,2],"b":3}'])
 def test_a_list_is_measured_by_its_own_entries(entry, scan_bytes, monkeypatch):
     monkeypatch.setattr(json_body, "_MAX_ENTRIES", 20)
+    monkeypatch.setattr(json_body, "_SHORT_BYTES", 20)
     monkeypatch.setattr(json_body, "_SCAN_BYTES", scan_bytes)
 
     def labels(count):
