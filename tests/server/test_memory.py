@@ -15,6 +15,7 @@ WHOLE = NPZ | {"Content-Length": SIZE}
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     faults = Faults(tmp_path_factory.mktemp("memory"))
+    faults.switch("no-collections", True)
     flags = "--deadline", 8, "--upload-timeout", 3
     with serve(faults.folder, *flags, env=faults.environment) as server:
         yield server, faults
@@ -36,5 +37,4 @@ def test_a_body_is_freed(rig, ending):
             worker.kill()
         if ending != "departure":
             assert code_of(connection)[1] == ending
-    # Asks the server nothing, as that would bring on a collection.
     wait_until(lambda: front.memory_info().rss < before + SIZE / 2, "the body to go", timeout=20)

@@ -2,10 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import Headers
@@ -145,25 +144,18 @@ async def admit(
         limits = settings.job_limits(media_type, gzipped) if is_long else settings.limits
         check_size = partial(operation.check_size, media_type, limits=limits)
         check_size(size)
-        async with AsyncExitStack() as stack:
-            place = await stack.enter_async_context(
-                queue.admit(
-                    0 if is_long else size, timed=not is_long, jobs=0 if operation.live else 1
-                )
-            )
-            chunks = await stack.enter_async_context(
-                aclosing(_chunks(receive, check_size, settings))
-            )
-            content: bytearray | Path
-            if is_long:
-                content = await stack.enter_async_context(
-                    long_jobs.receive(media_type, size, chunks)
-                )
-            else:
-                content = bytearray()
-                async for chunk in chunks:
-                    queue.grow(place, len(content) + len(chunk))
-                    content += chunk
+        # Not an ExitStack, which at a deadline leaves the body in a cycle of references.
+        async with (
+            queue.admit(
+                0 if is_long else size, timed=not is_long, jobs=0 if operation.live else 1
+            ) as place,
+            aclosing(_chunks(receive, check_size, settings)) as chunks,
+            (
+                long_jobs.receive(media_type, size, chunks)
+                if is_long
+                else nullcontext(await _read_whole(chunks, queue, place))
+            ) as content,
+        ):
             scope["state"]["job"] = Job(name, Upload(media_type, content, gzipped), options)
             yield
     except EmbedgaugeError as error:
@@ -174,6 +166,14 @@ async def admit(
     finally:
         # The scope lives as long as an idle connection does; the body must not.
         scope["state"].pop("job", None)
+
+
+async def _read_whole(chunks: AsyncIterator[bytes], queue: Queue, place: Place) -> bytearray:
+    content = bytearray()
+    async for chunk in chunks:
+        queue.grow(place, len(content) + len(chunk))
+        content += chunk
+    return content
 
 
 async def _chunks(

@@ -3,6 +3,7 @@
 A job's `version` names the fault, and files in $FAULTS_FOLDER are the switches and the traces.
 """
 
+import gc
 import os
 import sys
 import time
@@ -86,3 +87,5 @@ if "FAULTS_FOLDER" in os.environ and _is_worker():
         from embedgauge.workers import runner
 
         runner.LONG_SECONDS = float("inf")  # so that a held job keeps its worker to itself
+elif "FAULTS_FOLDER" in os.environ and Path(os.environ["FAULTS_FOLDER"], "no-collections").exists():
+    gc.disable()
