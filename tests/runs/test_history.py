@@ -82,6 +82,20 @@ def test_the_async_client_pages_through_runs(server):
 
 
 @pytest.mark.parametrize(
+    "since",
+    [
+        "7200",
+        "1970-01-01T02:00Z",
+        "1970-01-01 02:00",
+        "1970-01-01T03:00+01:00",
+        "1970-01-01T03:00 01:00",
+    ],
+)
+def test_a_time_is_read_as_it_is_typed(since):
+    assert RunQuery(since=since).since == 7200
+
+
+@pytest.mark.parametrize(
     "query", [{"status": "bad"}, {"limit": 0}, {"cursor": "1 OR 1"}, {"since": "yesterday"}]
 )
 def test_a_bad_query_is_refused(client, query):

@@ -1,5 +1,6 @@
 """The runs that a service remembers."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
@@ -79,6 +80,9 @@ def _seconds(value: Any) -> Any:
         return float(value)
     except (TypeError, ValueError):
         pass
+    if isinstance(value, str):
+        # Typed into a URL, the plus of an offset arrives as a space.
+        value = re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", value)
     for text in (value, f"{value}Z", f"{value}T00:00Z") if value is not None else ():
         try:
             return TypeAdapter(AwareDatetime).validate_python(text).timestamp()
