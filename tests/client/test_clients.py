@@ -137,7 +137,7 @@ def test_the_async_client_does_the_same(server):
             return await asyncio.gather(*(client.score(VECTORS[:rows]) for rows in (10, 20, 30)))
 
     assert [result.batch.rows for result in asyncio.run(use())] == [10, 20, 30]
-    public = [[n for n in vars(kind) if not n.startswith("_")] for kind in (Client, AsyncClient)]
+    public = [{n for n in vars(kind) if not n.startswith("_")} for kind in (Client, AsyncClient)]
     assert public[0] == public[1]
 
 
