@@ -10,9 +10,9 @@ SCHEMAS := tests/deploy/node_modules/.package-lock.json
 serve: $(VENV)/.base
 	$(BIN)/embedgauge serve --models models --probes models/probes.toml $(ARGS)
 
-# Without npm, the tests that need the schemas skip.
+# Without npm, the tests that need the schemas skip. Idle threads that spun would slow the other process.
 test: $(VENV)/.dev $(if $(shell command -v npm),$(SCHEMAS))
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # A starting Ray cluster reaches outside the machine, so it gets a network of its own.
 test-cluster: $(VENV)/.ray
