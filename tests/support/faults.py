@@ -19,7 +19,7 @@ class Faults:
         return {"PYTHONPATH": path, "FAULTS_FOLDER": str(self.folder)}
 
     def switch(self, name, on):
-        """`cannot-start`, `hold-shares`, or before the server starts `guests` or `no-collections`."""
+        """`cannot-start`, `hold-shares`, or before the start `guests` or `no-collections`."""
         if on:
             (self.folder / name).touch()
         else:
