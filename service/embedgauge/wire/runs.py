@@ -1,6 +1,7 @@
 """The runs that a service remembers."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
@@ -74,25 +75,19 @@ class RunPoint(BaseModel):
     drift: list[Evidence]
 
 
-def _seconds(value: Any) -> Any:
+def _seconds(value: Any) -> float | None:
     """A time may also be given in ISO 8601, where no zone means UTC."""
-    try:
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError):
         return float(value)
-    except (TypeError, ValueError):
-        pass
-    if isinstance(value, str):
-        # Typed into a URL, the plus of an offset arrives as a space.
-        value = re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", value)
-    for text in (value, f"{value}Z", f"{value}T00:00Z") if value is not None else ():
-        try:
-            return TypeAdapter(AwareDatetime).validate_python(text).timestamp()
-        except ValueError:
-            continue
-    if value is not None:
-        raise ValueError(
-            "must be seconds since the Unix epoch, or a time such as 2026-03-01T12:00Z"
-        )
-    return None
+    # Typed into a URL, the plus of an offset arrives as a space.
+    text = re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", str(value))
+    parse = TypeAdapter(AwareDatetime).validate_python
+    for ending in ("", "Z", "T00:00Z"):
+        with suppress(ValueError):
+            return parse(text + ending).timestamp()
+    raise ValueError("must be seconds since the Unix epoch, or a time such as 2026-03-01T12:00Z")
 
 
 class RunQuery(OptionSet):
