@@ -31,6 +31,8 @@ GRADE_SHIFT = 40
 NEAR, PARALLEL = 1e-4, 1e-28
 
 _SAMPLE = 63
+# Enough to meet a cluster several times if it holds a fortieth of the documents.
+_CLUSTER_SAMPLE = 255
 # Documents form a cluster if they lie within this share of their distance from the centre.
 _TIGHT = 0.1
 
@@ -214,21 +216,23 @@ class Ranker:
 
     def _clusters(self, documents: Points, runs: Runs) -> list[Runs]:
         """Sets large, tight clusters apart: their rows differ only from a centre of their own."""
-        scales, rows = self._scales(documents), upload(runs.distinct[:_SAMPLE], self._device)
+        scales = self._scales(documents)
+        rows = upload(runs.distinct[:_CLUSTER_SAMPLE], self._device)
         sample = documents.vectors[rows] * scales[rows, None]
         offsets = sample - sample.median(dim=0).values
         radii = _TIGHT * offsets.norm(dim=1)
         near = torch.cdist(offsets, offsets) < radii[:, None]
         leads = (near.sum(dim=1) > 2) & ~near.tril(-1).any(dim=1)
-        if len(runs.edges) < 16 * _SAMPLE or not leads.any():
+        if len(runs.edges) < 4 * _CLUSTER_SAMPLE or not leads.any():
             return [runs]
         # Float32 will do: a row in the wrong cluster costs only time.
         gaps = (documents.vectors @ sample[leads].float().T) * (-2 * scales[:, None])
         gaps += (documents.squares * scales.square())[:, None] + sample[leads].square().sum(dim=1)
         gap, nearest = gaps.div_(radii[leads].square()).min(dim=1)
-        clusters = nearest.where(gap < 1, NONE).numpy(force=True)[runs.distinct]
+        # The rest, with any cluster that the sample missed, go last, when the bars are highest.
+        clusters = nearest.where(gap < 1, len(sample)).numpy(force=True)[runs.distinct]
         # A few rows of every cluster go first, so that a query can pass over those far from it.
-        clusters[: 4 * self._values.shape[1]] = NONE - 1
+        clusters[: 4 * self._values.shape[1]] = NONE
         return [runs.where(clusters == cluster) for cluster in np.unique(clusters)]
 
     def _screens(self, documents: Points, distinct: Tensor) -> tuple[Screen, Screen]:
