@@ -5,6 +5,7 @@ python -m benchmarks.search [EMBEDDINGS.npz]
 
 import argparse
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -66,6 +67,10 @@ def panel(fields: dict[str, Any]) -> Callable[[], object]:
 
 
 def against_faiss(fields: dict[str, Any]) -> float:
+    # The OpenBLAS in faiss's wheel takes a CPU newer than itself for a Pentium 4, at a fifth of
+    # the speed. It reads this variable as it loads.
+    if CPU.has_avx2:
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if CPU.vector_bits == 512 else "Haswell"
     import faiss
 
     index = faiss.IndexFlatIP(fields["corpus"].shape[1])
@@ -110,11 +115,14 @@ def main() -> int:
         "each document 64 times": plain | {"corpus": corpus[rows % 1024]},
         "one document throughout": plain | {"corpus": corpus[rows * 0]},
         "documents and queries within 1e-6 of one point": search(near),
-        "documents within 1e-6 of 20 points": plain | {"corpus": near + corpus[rows % 20]},
+        **{
+            f"documents within 1e-6 of {n} points": plain | {"corpus": near + corpus[rows % n]}
+            for n in (20, 40, 80)
+        },
         "documents and queries along one line": search(corpus[:, :1] * corpus[0]),
         "two classes, each one vector": plain | labels | {"corpus": corpus[rows % 2]},
     }.items():
-        table.add(f"{name} / plain", ratio(panel(fields), panel(plain), rounds=1), at_most=3)
+        table.add(f"{name} / plain", ratio(panel(fields), panel(plain), rounds=3), at_most=3)
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         megabytes = pool.submit(megabytes_beyond_the_input).result()
