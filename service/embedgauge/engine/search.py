@@ -216,6 +216,8 @@ class Ranker:
 
     def _clusters(self, documents: Points, runs: Runs) -> list[Runs]:
         """Sets large, tight clusters apart: their rows differ only from a centre of their own."""
+        if len(runs.edges) < 4 * _CLUSTER_SAMPLE:
+            return [runs]
         scales = self._scales(documents)
         rows = upload(runs.distinct[:_CLUSTER_SAMPLE], self._device)
         sample = documents.vectors[rows] * scales[rows, None]
@@ -223,7 +225,7 @@ class Ranker:
         radii = _TIGHT * offsets.norm(dim=1)
         near = torch.cdist(offsets, offsets) < radii[:, None]
         leads = (near.sum(dim=1) > 2) & ~near.tril(-1).any(dim=1)
-        if len(runs.edges) < 4 * _CLUSTER_SAMPLE or not leads.any():
+        if not leads.any():
             return [runs]
         # Float32 will do: a row in the wrong cluster costs only time.
         gaps = (documents.vectors @ sample[leads].float().T) * (-2 * scales[:, None])
